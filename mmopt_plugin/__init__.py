@@ -1,0 +1,1 @@
+"""Fused, memory-light optimizers for PyTorch, mmengine and mmcv."""

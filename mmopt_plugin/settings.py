@@ -1,0 +1,73 @@
+"""Private. Reads config values as people write them, and words the errors."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+
+class ConfigError(ValueError):
+    """A mistake in the user's settings or files. The message names the key and stands without a traceback."""
+
+
+def did_you_mean(word: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid spelling, or all of them if none is near."""
+    by_lowercase = {name.lower(): name for name in valid}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lowercase, n=1)
+    if nearest:
+        return f"Did you mean {by_lowercase[nearest[0]]!r}?"
+    return f"Valid: {', '.join(sorted(by_lowercase.values()))}."
+
+
+def reject_unknown(where: str, given: Iterable[Any], valid: Iterable[str]) -> None:
+    valid = list(valid)
+    for key in given:
+        if key not in valid:
+            raise ConfigError(f"{where}: unknown key {key!r}. {did_you_mean(key, valid)}")
+
+
+def as_float(key: str, value: Any) -> float:
+    """A finite number, also from a string: YAML reads ``1e-4`` as one."""
+    if isinstance(value, (str, numbers.Real)) and not isinstance(value, bool):
+        try:
+            if math.isfinite(number := float(value)):
+                return number
+        except ValueError:
+            pass
+    hint = ""
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", value.strip()):
+        hint = f" Did you mean {value.strip().replace(',', '.')}?"
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value.strip()):
+            hint = f"{hint[:-1]} or {value.strip().replace(',', '')}?"
+    raise ConfigError(f"{key} must be a finite number, got {value!r}.{hint}")
+
+
+def as_int(key: str, value: Any, *, minimum: int | None = None) -> int:
+    number = value if isinstance(value, int) and not isinstance(value, bool) else as_float(key, value)
+    if number != int(number):
+        raise ConfigError(f"{key} must be a whole number, got {value!r}.")
+    if minimum is not None and number < minimum:
+        raise ConfigError(f"{key} must be at least {minimum}, got {value!r}.")
+    return int(number)
+
+
+def as_bool(key: str, value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ConfigError(f"{key} must be true or false, got {value!r}.")
+
+
+def as_choice(key: str, value: Any, valid: Iterable[str]) -> str:
+    """The valid spelling that matches in any letter case."""
+    valid = list(valid)
+    for name in valid:
+        if isinstance(value, str) and value.strip().lower() == name.lower():
+            return name
+    raise ConfigError(f"{key}: unknown value {value!r}. {did_you_mean(value, valid)}")
