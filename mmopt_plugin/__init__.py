@@ -1,1 +1,52 @@
-"""Fused, memory-light optimizers for PyTorch, mmengine and mmcv."""
+"""Fused, memory-light optimizers for PyTorch, mmengine and mmcv.
+
+Importing this package registers its names with mmengine and mmcv 1.x, where they are installed.
+The names in ``__all__`` are public; the modules inside are not.
+"""
+
+from mmopt_plugin import log, registry
+from mmopt_plugin.lr.scaling import auto_scale_lr
+from mmopt_plugin.lr.schedules import build_lr_scheduler
+from mmopt_plugin.mm.builder import build_optimizer
+from mmopt_plugin.mm.constructors import MyOptimizerConstructor, ParamwiseConstructor
+from mmopt_plugin.optim import (
+    CAME,
+    LARS,
+    CAdamW,
+    CAME8BitWrapper,
+    CAMEWrapper,
+    DoWG,
+    DoWG8bit,
+    LARS8bit,
+    LARS32bit,
+    Lion,
+    Lion8bit,
+    PytorchLARS,
+)
+
+__all__ = [
+    "CAME",
+    "LARS",
+    "CAME8BitWrapper",
+    "CAMEWrapper",
+    "CAdamW",
+    "DoWG",
+    "DoWG8bit",
+    "LARS8bit",
+    "LARS32bit",
+    "Lion",
+    "Lion8bit",
+    "MyOptimizerConstructor",
+    "ParamwiseConstructor",
+    "PytorchLARS",
+    "auto_scale_lr",
+    "build_lr_scheduler",
+    "build_optimizer",
+]
+
+log.connect()
+if "mmengine" in registry.register_all():
+    from mmopt_plugin.mm.auto_scale_hook import AutoScaleLRHook
+    from mmopt_plugin.mm.safe_resume_hook import SafeResumeHook
+
+    __all__ += ["AutoScaleLRHook", "SafeResumeHook"]

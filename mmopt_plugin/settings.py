@@ -6,7 +6,7 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -28,6 +28,23 @@ def reject_unknown(where: str, given: Iterable[Any], valid: Iterable[str]) -> No
     for key in given:
         if key not in valid:
             raise ConfigError(f"{where}: unknown key {key!r}. {did_you_mean(key, valid)}")
+
+
+def reject_near_misses(where: str, given: Iterable[Any], valid: Iterable[str]) -> None:
+    """For places that may hold keys of the user's own: reject only what looks like a misspelling."""
+    valid = list(valid)
+    for key in given:
+        if key not in valid and difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0.85):
+            raise ConfigError(f"{where}: unknown key {key!r}. {did_you_mean(key, valid)}")
+
+
+def as_dict(key: str, value: Any) -> dict[Any, Any]:
+    """A new dict from any mapping or ``Config``; ``None`` gives an empty one."""
+    if value is None:
+        return {}
+    if isinstance(value, Mapping) or hasattr(value, "_cfg_dict"):
+        return dict(value.items())
+    raise ConfigError(f"{key} must be a dict of settings, got {value!r}.")
 
 
 def as_float(key: str, value: Any) -> float:

@@ -1,0 +1,1 @@
+"""Private. Learning rates: scaling by batch size, and schedules."""

@@ -1,0 +1,1 @@
+"""Private. Thin adapters between configs, mmengine, mmcv 1.x and the rest of the package."""
