@@ -1,0 +1,56 @@
+"""The declaration of one state tensor, from which it is created, sized, sharded and checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mmopt_plugin.state.codes import Code, HalfCode, Int8Code
+
+FORMAT_VERSION = 1
+
+Shape = tuple[int, ...]
+
+
+def arithmetic_dtype(weight_dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if weight_dtype == torch.float64 else torch.float32
+
+
+def scale_key(name: str) -> str:
+    return f"{name}_scale"
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """
+    Attributes:
+        shape: the global shape. A scalar is ``(1,)``, since hosts move 0-d state to the CPU.
+        code: the compact format, if any. Its scales are stored under ``scale_key(name)``.
+        replicated: every rank holds all of it. Otherwise dimension 0 shards with the weight's.
+        optional: a checkpoint may lack it, because a setting can turn it on in mid-run.
+    """
+
+    shape: Shape
+    code: Code | None = None
+    replicated: bool = False
+    initial: float = 0.0
+    optional: bool = False
+
+    def scale_shape(self, code: Code) -> Shape:
+        return self.shape[0], code.blocks_per_row(self.shape)
+
+    def nbytes(self, weight_dtype: torch.dtype) -> int:
+        if self.code is None:
+            return math.prod(self.shape) * arithmetic_dtype(weight_dtype).itemsize
+        return math.prod(self.shape) * self.code.dtype.itemsize + 4 * math.prod(self.scale_shape(self.code))
+
+
+def stored_code(state: Mapping[str, Any], name: str) -> Code | None:
+    """The format that ``state[name]`` has now, which may differ from the declared one."""
+    if scale_key(name) not in state:
+        return None
+    return Int8Code(state["block_size"]) if "block_size" in state else HalfCode()
