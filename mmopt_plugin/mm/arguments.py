@@ -17,7 +17,12 @@ from mmopt_plugin.settings import (
     reject_unknown,
 )
 
-_ALWAYS_NUMBERS = ("lr", "weight_decay", "momentum", "betas", "eps")
+# What these are even where a signature doesn't say.
+_KNOWN_TYPES = {
+    **dict.fromkeys(("lr", "weight_decay", "momentum"), ("float",)),
+    **dict.fromkeys(("betas", "eps"), ("float", "tuple")),
+}
+_SEQUENCES = {"tuple", "sequence", "list", "iterable"}
 _LOOKS_LIKE_A_NUMBER = re.compile(r"[-+]?[\d.,_]*\d[\d.,_]*([eE][-+]?\d+)?")
 
 
@@ -64,7 +69,7 @@ class Signature:
 
     def _types(self, name: str) -> set[str]:
         """The lower-case names of the types that an argument's annotation and default mention."""
-        types = {"float"} if name in _ALWAYS_NUMBERS else set()
+        types = set(_KNOWN_TYPES.get(name, ()))
         if parameter := self.parameters.get(name):
             if parameter.annotation is not parameter.empty:
                 types |= set(re.findall(r"[a-z]+", str(parameter.annotation).lower()))
@@ -83,10 +88,14 @@ def _convert(key: str, value: Any, types: set[str]) -> Any:
         return None
     if is_text and (listed := re.fullmatch(r"\s*[(\[](.*?),?\s*[)\]]\s*", value, re.DOTALL)):
         value = listed[1].split(",")
-    elif is_text and types & {"tuple", "sequence"} and ", " in value:
+    elif is_text and types & _SEQUENCES and ", " in value:
         value = value.split(", ")
 
     if isinstance(value, list | tuple):
+        if types & {"float", "int", "bool"} and not types & _SEQUENCES:
+            raise ConfigError(
+                f"{key} must be one value, got {value!r}. Is there a comma in place of a point?"
+            )
         return tuple(_convert(f"{key}[{i}]", item, types) for i, item in enumerate(value))
     if not isinstance(value, str | numbers.Real):
         return value

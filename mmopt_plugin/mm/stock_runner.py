@@ -1,0 +1,195 @@
+"""Runs an ordinary mmengine ``Runner`` config, with a top-level ``auto_lr`` and a safe resume."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mmengine.registry
+import torch
+import torch.distributed as dist
+from mmengine import Config
+from mmengine.registry import MODELS, RUNNERS, DefaultScope, Registry
+from mmengine.runner import Runner, find_latest_checkpoint
+
+from mmopt_plugin.lr.scaling import ScalingRule
+from mmopt_plugin.mm.builder import describe_groups
+from mmopt_plugin.mm.optim_wrapper import read_wrapper_settings
+from mmopt_plugin.mm.optimizer_spec import OptimizerSpec
+from mmopt_plugin.settings import ConfigError, as_dict, as_int, did_you_mean, reject_near_misses
+
+_REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
+_OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")
+_CONSTRUCTOR_KEYS = ("optimizer", "constructor", "paramwise_cfg")
+
+
+def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
+    """Train as OpenMMLab's own ``tools/train.py`` would; or, in a dry run, print the groups and the lr."""
+    cfg = copy.deepcopy(cfg)
+    # A Runner config may hold variables of its own, so only a misspelling of an absent key is refused.
+    absent = [key for key in (*_REQUIRED_KEYS, *_OPTIONAL_KEYS) if key not in cfg]
+    reject_near_misses("config", [key for key in cfg if not _is_variant_of(key, absent)], absent)
+    for key in _REQUIRED_KEYS:
+        if cfg.get(key) is None:
+            raise ConfigError(f"{key} is missing. A Runner config needs {', '.join(_REQUIRED_KEYS)}.")
+
+    with _naming_unknown_types():
+        with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
+            _convert_optimizer_settings(cfg.optim_wrapper)
+            scaling = _add_hooks(cfg)
+            if dry_run:
+                print(_dry_run_report(cfg, scaling))
+                return
+        _choose_checkpoint(cfg, resume)
+        with _processes(cfg):
+            runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+            runner.train()
+
+
+def _is_variant_of(key: str, names: list[str]) -> bool:
+    """``param_scheduler_2`` is a variable, not a typing mistake."""
+    return any(key.startswith(f"{name}_") or key.endswith(f"_{name}") for name in names)
+
+
+def _convert_optimizer_settings(optim_wrapper: Any) -> None:
+    """mmengine's default constructor takes numbers only, and suggests no spelling."""
+    if "optimizer" not in as_dict("optim_wrapper", optim_wrapper):
+        reject_near_misses("optim_wrapper", optim_wrapper, ["optimizer"])
+        return  # several optimizers, in a layout that only their own constructor knows
+    if _name_of(optim_wrapper.get("constructor", "")) not in ("", "DefaultOptimWrapperConstructor"):
+        return
+    spec = OptimizerSpec.from_config(optim_wrapper["optimizer"], "mmengine")
+    optim_wrapper["optimizer"].update(
+        {key: spec.arguments[key] for key in spec.arguments if key != "optimizer_type"}
+    )
+    if "optimizer_type" in spec.arguments:
+        optim_wrapper["optimizer"]["type"] = "mmopt_plugin.ZeroRedundancyOptimizer"
+    own = {key: value for key, value in optim_wrapper.items() if key not in _CONSTRUCTOR_KEYS}
+    optim_wrapper.update({key: value for key, value in read_wrapper_settings(own).items() if key != "type"})
+
+
+def _add_hooks(cfg: Config) -> ScalingRule | None:
+    """``auto_lr`` is replaced by its hook, so the config saved in the work dir scales once too."""
+    hooks = list(cfg.get("custom_hooks") or [])
+    by_name = {_name_of(hook.get("type")): hook for hook in hooks if isinstance(hook, dict)}
+    scaling = None
+    if (auto_lr := cfg.pop("auto_lr", None)) not in (None, False, {}):
+        if "AutoScaleLRHook" in by_name:
+            raise ConfigError("auto_lr and AutoScaleLRHook in custom_hooks are one setting. Keep one.")
+        scaling = ScalingRule.from_config("auto_lr", auto_lr)
+        hooks.append(dict(type="mmopt_plugin.AutoScaleLRHook", **dataclasses.asdict(scaling)))
+    elif hook := by_name.get("AutoScaleLRHook"):
+        settings = {key: value for key, value in hook.items() if key not in ("type", "priority", "_scope_")}
+        scaling = ScalingRule.from_config("AutoScaleLRHook", settings)
+    if scaling and (cfg.get("auto_scale_lr") or {}).get("enable"):
+        raise ConfigError(
+            "auto_lr and mmengine's auto_scale_lr would both scale the learning rate. Keep one."
+        )
+    if "SafeResumeHook" not in by_name:
+        hooks.append(dict(type="mmopt_plugin.SafeResumeHook"))
+    cfg.custom_hooks = hooks
+    return scaling
+
+
+def _choose_checkpoint(cfg: Config, resume: bool) -> None:
+    cfg.work_dir = cfg.get("work_dir") or f"work_dirs/{Path(cfg.filename or 'run').stem}"
+    latest = find_latest_checkpoint(cfg.work_dir) if Path(cfg.work_dir, "last_checkpoint").exists() else None
+    if latest and resume:
+        # The record holds a full path, which is stale if the folder was moved or copied.
+        beside = Path(cfg.work_dir, Path(latest).name)
+        cfg.load_from, cfg.resume = str(beside) if beside.exists() else latest, True
+    elif latest and not cfg.get("resume"):
+        raise ConfigError(
+            f"work_dir: {cfg.work_dir} holds another run's checkpoints. Continue it with --resume, or "
+            "choose another folder with --work-dir."
+        )
+    elif resume and not cfg.get("load_from"):
+        cfg.resume = True
+
+
+def _dry_run_report(cfg: Config, scaling: ScalingRule | None) -> str:
+    wrapper = cfg.optim_wrapper
+    if "optimizer" not in wrapper:
+        raise ConfigError("--dry-run needs optim_wrapper.optimizer; it cannot describe several optimizers.")
+    optimizer_cfg = copy.deepcopy(wrapper.optimizer)
+    spec = OptimizerSpec.from_config(optimizer_cfg, "mmengine")
+    if (
+        "optimizer_type" in spec.arguments
+    ):  # ZeRO needs the other processes, and leaves the groups as they are
+        kept = {key: value for key, value in spec.arguments.items() if key in spec.signature.parameters}
+        optimizer_cfg = type(optimizer_cfg)(type=spec.arguments["optimizer_type"], **kept)
+    optimizer_cfg["constructor"] = wrapper.get("constructor", "DefaultOptimWrapperConstructor")
+    optimizer_cfg["paramwise_cfg"] = wrapper.get("paramwise_cfg")
+
+    arithmetic = "The lr is not scaled by auto_lr."
+    if scaling:
+        batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        accumulation = as_int("optim_wrapper.accumulative_counts", wrapper.get("accumulative_counts", 1))
+        total = batch * processes * accumulation
+        if (lr := spec.base_values.get("lr")) is None:
+            raise ConfigError("auto_lr needs optim_wrapper.optimizer.lr.")
+        arithmetic = (
+            f"batch {batch} x {processes} process(es) x accumulation {accumulation} = {total}; "
+            f"{scaling.arithmetic(lr, total)}"
+        )
+        optimizer_cfg["lr"] = lr * scaling.ratio(total)
+    return f"{describe_groups(_build_without_weights(cfg.model), optimizer_cfg)}\n\n{arithmetic}"
+
+
+def _build_without_weights(model_cfg: Any) -> torch.nn.Module:
+    try:
+        with torch.device("meta"):
+            return MODELS.build(copy.deepcopy(model_cfg))
+    except (RuntimeError, NotImplementedError) as error:  # many read a tensor's value while they are built
+        print(f"The model cannot be built on the meta device ({error}); building it on the CPU.")
+        return MODELS.build(copy.deepcopy(model_cfg))
+
+
+@contextlib.contextmanager
+def _processes(cfg: Config) -> Iterator[None]:
+    """Join torchrun's other processes. On CPU mmengine's launcher cannot, so gloo is started here."""
+    if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ and cfg.get("launcher", "none") == "none":
+        cfg.launcher = "pytorch"
+    if cfg.get("launcher") != "pytorch" or dist.is_initialized():
+        yield
+        return
+    if "RANK" not in os.environ:
+        raise ConfigError("launcher is 'pytorch', which needs torchrun. Start it so, or set launcher='none'.")
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        unused = cfg.get("find_unused_parameters", False)
+        default = dict(
+            type="MMDistributedDataParallel", broadcast_buffers=False, find_unused_parameters=unused
+        )
+        cfg.model_wrapper_cfg = {**(cfg.get("model_wrapper_cfg") or default), "device_ids": None}
+    yield
+    dist.destroy_process_group()  # not after an error, when a pending collective could block it
+
+
+@contextlib.contextmanager
+def _naming_unknown_types() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        if not (
+            unknown := re.match(
+                r"(\S+) is not in the (?:\w+::)?(.+?) registry", str(error.args and error.args[0])
+            )
+        ):
+            raise
+        name, kind = unknown.groups()
+        roots = [root for root in vars(mmengine.registry).values() if isinstance(root, Registry)]
+        registries = [r for root in roots if root.name == kind for r in (root, *root.children.values())]
+        hint = did_you_mean(name, [known for registry in registries for known in registry.module_dict])
+        raise ConfigError(f"type: no {kind} is called {name!r}; is it in custom_imports? {hint}") from error
+
+
+def _name_of(registered: Any) -> str:
+    return getattr(registered, "__name__", str(registered)).rpartition(".")[2]
