@@ -1,0 +1,3 @@
+custom_imports = dict(imports=["mmopt_plugin"])
+
+seed = 0

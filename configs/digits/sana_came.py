@@ -1,0 +1,4 @@
+_base_ = ["../_base_/digits.py", "../_base_/models/sana_tiny.py", "../_base_/optimizers/came.py"]
+
+optimizer = dict(lr=1e-3)
+auto_lr = dict(rule="sqrt", base_batch_size=256)
