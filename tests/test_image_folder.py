@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ TABLES = {
     "jsonl-windows": ("METADATA.jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
     "jsonl-key-case": ("metadata.jsonl", JSONL.replace('"text"', '"Text"').encode()),
     "jsonl-line-separator": ("metadata.jsonl", JSONL.replace(", at", ",\u2028at").encode()),
+    "jsonl-colours": ("metadata.jsonl", JSONL.replace("night", "\\u001b[32mnight\\u001b[0m\\u0000").encode()),
     "jsonl-as-array": ("metadata.jsonl", json.dumps(RECORDS, indent=2).encode()),
 }
 
@@ -211,3 +213,12 @@ def test_a_corrupt_image_is_named_when_loaded(tmp_path):
     (tmp_path / "bad.png").write_text("no")
     with pytest.raises(ConfigError, match=r"bad\.png: is corrupt"):
         load_image(tmp_path / "bad.png")
+
+
+def test_the_example_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/image-folders.md").read_text(encoding="utf-8")
+    (tmp_path / "metadata.csv").write_text(page.split("```csv\n")[1].split("```")[0])
+    for name in ("beach.JPG", "pets/cat.png"):
+        write_image(tmp_path / name)
+    (tmp_path / "pets/cat.txt").write_text("a cat")
+    assert captions_in(tmp_path) == {"beach.JPG": "a beach, at dusk", "pets/cat.png": "a cat"}

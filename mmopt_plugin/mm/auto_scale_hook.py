@@ -36,7 +36,7 @@ class AutoScaleLRHook(Hook):
     def __init__(self, rule: str = "linear", base_batch_size: int = 256, **misspelt: Any) -> None:
         settings = dict(misspelt, rule=rule, base_batch_size=base_batch_size)
         self.scaling = ScalingRule.from_config("AutoScaleLRHook", settings)
-        self._configured_lrs: dict[str, float] = {}
+        self._configured_lrs: dict[str, list[float]] = {}
 
     def before_run(self, runner: Any) -> None:
         if (runner.auto_scale_lr or {}).get("enable"):
@@ -46,7 +46,8 @@ class AutoScaleLRHook(Hook):
             )
         if sum(isinstance(hook, AutoScaleLRHook) for hook in runner.hooks) > 1:
             raise ConfigError("custom_hooks holds AutoScaleLRHook twice. Keep one.")
-        self._configured_lrs = {name: _base_lr(wrapper) for name, wrapper in wrappers_of(runner).items()}
+        for name, wrapper in wrappers_of(runner).items():
+            self._configured_lrs[name] = [_unscheduled_lr(group) for group in wrapper.param_groups]
 
     def before_train(self, runner: Any) -> None:
         # The first call after a checkpoint is loaded. The schedulers have long taken their first step.
@@ -59,34 +60,41 @@ class AutoScaleLRHook(Hook):
         factors = (_batch_size(runner.train_dataloader), runner.world_size, wrapper._accumulative_counts)
         batch_size = math.prod(factors)
         ratio = self.scaling.ratio(batch_size)
-        applied = wrapper.param_groups[0].get(_APPLIED_RATIO)
-        if applied is None:  # a new run, or a checkpoint whose lr was scaled in some other way or not at all
-            lrs = (_base_lr(wrapper), self._configured_lrs[name])
-            applied = lrs[0] / lrs[1] if all(lrs) else 1.0
+        groups = wrapper.param_groups
+        applied = list(map(_applied_ratio, groups, self._configured_lrs[name]))
 
-        arithmetic = self.scaling.arithmetic(_base_lr(wrapper) / applied, batch_size)
+        # With several groups, the last is mmengine's record of the base settings.
+        arithmetic = self.scaling.arithmetic(_unscheduled_lr(groups[-1]) / applied[-1], batch_size)
         runner.logger.info(
             f"AutoScaleLRHook{name and f' ({name})'}: batch {factors[0]} x {factors[1]} process(es) x "
             f"accumulation {factors[2]} = {batch_size}; {arithmetic}"
         )
-        if runner.iter > 0 and not math.isclose(applied, ratio):
+        if runner.iter > 0 and not math.isclose(applied[0], ratio):
             runner.logger.warning(
-                f"AutoScaleLRHook: the checkpoint's lr was scaled by {applied:.6g}, and a batch size of "
+                f"AutoScaleLRHook: the checkpoint's lr was scaled by {applied[0]:.6g}, and a batch size of "
                 f"{batch_size} needs {ratio:.6g}. Rescaling the rest of the schedule."
             )
-        if applied != ratio:
+        if any(earlier != ratio for earlier in applied):
             floor = _lr_owed_to_eta_min(schedulers, runner.train_dataloader)
-            _rescale(wrapper.param_groups, ratio / applied, floor)
-        for group in wrapper.param_groups:
+            for group, earlier in zip(groups, applied, strict=True):
+                _rescale(group, ratio / earlier, floor)
+        for group in groups:
             group[_APPLIED_RATIO] = ratio
         for scheduler in schedulers:
-            scheduler.base_values = [group["initial_lr"] for group in wrapper.param_groups]
-            scheduler._last_value = [group["lr"] for group in wrapper.param_groups]
+            scheduler.base_values = [group.get("initial_lr", group["lr"]) for group in groups]
+            scheduler._last_value = [group["lr"] for group in groups]
 
 
-def _base_lr(wrapper: Any) -> float:
-    group = wrapper.param_groups[-1]  # with several groups, mmengine's record of the base settings
+def _unscheduled_lr(group: dict[str, Any]) -> float:
     return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+
+
+def _applied_ratio(group: dict[str, Any], configured_lr: float) -> float:
+    if _APPLIED_RATIO in group:
+        return group[_APPLIED_RATIO]
+    # A new run, or a checkpoint whose lr was scaled in some other way or not at all.
+    lr = _unscheduled_lr(group)
+    return lr / configured_lr if lr and configured_lr else 1.0
 
 
 def _batch_size(dataloader: Any) -> int:
@@ -96,11 +104,10 @@ def _batch_size(dataloader: Any) -> int:
     return size
 
 
-def _rescale(groups: list[dict[str, Any]], factor: float, floor: float) -> None:
-    for group in groups:
-        group["lr"] = (group["lr"] - floor) * factor + floor
-        for field in group.keys() & _LR_FIELDS:
-            group[field] = group[field] * factor
+def _rescale(group: dict[str, Any], factor: float, floor: float) -> None:
+    group["lr"] = (group["lr"] - floor) * factor + floor
+    for field in group.keys() & _LR_FIELDS:
+        group[field] = group[field] * factor
 
 
 def _lr_owed_to_eta_min(schedulers: list[Any], dataloader: Any) -> float:

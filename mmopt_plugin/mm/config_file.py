@@ -41,7 +41,7 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
     filename = os.path.expanduser(path)
     with _naming_the_file(filename), _tolerant_mmengine():
         _check_file(filename)
-        config = Config.fromfile(filename, import_custom_modules=False)
+        config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         _lift_train_section(config._cfg_dict, _assigned_names(filename))  # for the pure-Python style
     for key, value in (overrides or {}).items():
         _override(config._cfg_dict, key, value)
@@ -81,12 +81,17 @@ def _tolerant_mmengine() -> Iterator[None]:
         being_read.append(os.path.realpath(filename))
         with _naming_the_file(filename):
             _check_file(filename)
-            settings, *rest = read_one_file(filename, *args, **kwargs)
+            settings, *rest = read_one_file(_with_lower_suffix(filename), *args, **kwargs)
             _lift_train_section(settings, _assigned_names(filename))
         being_read.pop()
         return settings, *rest
 
-    replacements = dict(open=_open, is_installed=_package_folder, get_installed_path=_package_folder)
+    replacements = dict(
+        open=_open,
+        check_file_exist=_on_disk,
+        is_installed=_package_folder,
+        get_installed_path=_package_folder,
+    )
     with (
         patch.multiple(mmengine_config, create=True, **replacements),
         patch.object(Config, "_file2dict", staticmethod(read_and_lift)),
@@ -96,7 +101,22 @@ def _tolerant_mmengine() -> Iterator[None]:
 
 
 def _open(filename: str, mode: str = "r", **kwargs: Any) -> IO[Any]:
-    return io.StringIO(read_text(Path(filename))) if mode == "r" else open(filename, mode, **kwargs)
+    return io.StringIO(read_text(_on_disk(filename))) if mode == "r" else open(filename, mode, **kwargs)
+
+
+def _with_lower_suffix(filename: str) -> str:
+    """mmengine knows ``.yaml`` but not ``.YAML``. ``_on_disk`` finds the file again."""
+    stem, suffix = os.path.splitext(filename)
+    alias = stem + suffix.lower()
+    if alias != filename and os.path.exists(alias) and not os.path.samefile(alias, filename):
+        raise ConfigError(f"its name differs from {alias} only in letter case. Rename one.")
+    return alias
+
+
+def _on_disk(filename: str) -> Path:
+    path = Path(filename)
+    spellings = (path.suffix, path.suffix.upper(), path.suffix.title())
+    return next((found for suffix in spellings if (found := path.with_suffix(suffix)).exists()), path)
 
 
 def _package_folder(package: str) -> str | None:
@@ -111,6 +131,8 @@ def _package_folder(package: str) -> str | None:
 def _file_handler(parse: Callable[[str], Any]) -> Any:
     def load_from_fileobj(file: IO[str]) -> dict[str, Any]:
         settings = parse(file.read())
+        if settings is None:
+            raise ConfigError("it is empty.")
         if not isinstance(settings, dict):
             raise ConfigError(f"it must hold keys and their values, not {str(settings)[:60]!r}.")
         for key in settings:
@@ -124,14 +146,14 @@ def _file_handler(parse: Callable[[str], Any]) -> Any:
 
 
 def _check_file(filename: str) -> None:
-    path = Path(filename)
+    path = _on_disk(filename)
     if not path.is_file():
         raise ConfigError(
             f"The config file {filename} {'is a folder' if path.is_dir() else 'does not exist'}."
         )
-    if path.suffix not in _SUFFIXES:
-        raise ConfigError(f"a config's name must end in {', '.join(_SUFFIXES)}, in lower case. Rename it.")
-    if path.suffix == ".py":
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ConfigError(f"a config's name must end in {', '.join(_SUFFIXES)}.")
+    if path.suffix.lower() == ".py":
         for node in ast.walk(ast.parse(read_text(path))):
             if isinstance(node, ast.Dict):
                 keys = [ast.unparse(key) for key in node.keys if key is not None]
@@ -141,7 +163,7 @@ def _check_file(filename: str) -> None:
 
 def _assigned_names(filename: str) -> set[str]:
     """What a Python config sets itself, as opposed to what it inherits."""
-    statements = ast.parse(read_text(Path(filename))).body if filename.endswith(".py") else []
+    statements = ast.parse(read_text(_on_disk(filename))).body if filename.lower().endswith(".py") else []
     targets = [target for s in statements if isinstance(s, ast.Assign) for target in s.targets]
     return {target.id for target in targets if isinstance(target, ast.Name)}
 

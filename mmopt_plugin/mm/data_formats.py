@@ -23,14 +23,18 @@ def parse_yaml(text: str) -> Any:
         mark = error.problem_mark or error.context_mark
         where = _quote_line(text, mark.line + 1) if mark else "YAML"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            hint += " The file holds non-breaking spaces, which YAML does not count as spaces."
         raise ConfigError(f"{where}: {error.problem}.{hint}") from error
     if len(documents) > 1:
         raise ConfigError(f"it holds {len(documents)} YAML documents, separated by '---'. Keep one.")
-    return documents[0] if documents else {}
+    return documents[0] if documents else None
 
 
 def parse_json(text: str) -> Any:
     """Comments and trailing commas, which editors allow in settings files, are allowed here too."""
+    if not text.strip():
+        return None
     strict = text
     for leniency in (_JSON_COMMENT, _JSON_TRAILING_COMMA):
         strict = leniency.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), strict)

@@ -47,14 +47,15 @@ def load_checkpoint(filename: str | os.PathLike[str], map_location: Any = "cpu")
 def _saved_by_mmengine() -> list[Any]:
     rebuild_array: Any = np.zeros(0).__reduce__()[0]
     rebuild_scalar: Any = np.float64(0).__reduce__()[0]
-    allowed = [HistoryBuffer, ConfigDict, OneCycleParamScheduler, Counter, set, codecs.encode, np.ndarray]
+    allowed = [HistoryBuffer, ConfigDict, OneCycleParamScheduler, Counter, codecs.encode, np.ndarray]
     allowed += [type(np.dtype(code)) for code in _PLAIN_DTYPES]
     allowed += [_under_name("numpy.dtype", _plain_dtype)]
     for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
         allowed += [_under_name(f"{module}._reconstruct", rebuild_array)]
         allowed += [_under_name(f"{module}.scalar", rebuild_scalar)]
     for module in ("builtins", "__builtin__"):  # torch 2.4 does not translate pickle's older name
-        allowed += [_under_name(f"{module}.getattr", _saved_method), _under_name(f"{module}.set", set)]
+        builtins: dict[str, Any] = {"getattr": _saved_method, "set": set, "bytes": bytes}
+        allowed += [_under_name(f"{module}.{name}", function) for name, function in builtins.items()]
     return allowed
 
 

@@ -15,6 +15,7 @@ import mmengine.registry
 import torch
 import torch.distributed as dist
 from mmengine import Config
+from mmengine.device import get_device
 from mmengine.registry import MODELS, RUNNERS, DefaultScope, Registry
 from mmengine.runner import Runner, find_latest_checkpoint
 
@@ -39,6 +40,9 @@ def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
         if cfg.get(key) is None:
             raise ConfigError(f"{key} is missing. A Runner config needs {', '.join(_REQUIRED_KEYS)}.")
 
+    if not dry_run:
+        _refuse_what_mmengine_crashes_on(cfg)
+
     with _naming_unknown_types():
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
             _convert_optimizer_settings(cfg.optim_wrapper)
@@ -55,6 +59,17 @@ def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
 def _is_variant_of(key: str, names: list[str]) -> bool:
     """``param_scheduler_2`` is a variable, not a typing mistake."""
     return any(key.startswith(f"{name}_") or key.endswith(f"_{name}") for name in names)
+
+
+def _refuse_what_mmengine_crashes_on(cfg: Config) -> None:
+    schedulers = cfg.get("param_scheduler") or []
+    for scheduler in schedulers if isinstance(schedulers, list | tuple) else [schedulers]:
+        settings = as_dict("param_scheduler", scheduler)
+        if _name_of(settings.get("type")) == "LinearLR" and settings.get("start_factor") == 0:
+            raise ConfigError("param_scheduler: LinearLR divides by start_factor, so use 1e-6 rather than 0.")
+    wrapper_type = _name_of(as_dict("optim_wrapper", cfg.optim_wrapper).get("type"))
+    if wrapper_type == "AmpOptimWrapper" and get_device() == "cpu":
+        raise ConfigError("optim_wrapper.type: AmpOptimWrapper needs a GPU. On CPU, use 'OptimWrapper'.")
 
 
 def _convert_optimizer_settings(optim_wrapper: Any) -> None:

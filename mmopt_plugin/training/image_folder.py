@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ __all__ = ["CaptionedImage", "load_image", "scan_image_folder"]
 
 # Besides hidden ones: folders of thumbnails and resource forks that archivers and file servers add.
 _IGNORED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# Terminal colour codes and padding, which a captioning script's output may hold.
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -146,4 +149,4 @@ def _unread_tables(files: _Files) -> list[str]:
 
 
 def _tidy(caption: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", caption).split())
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", caption)).split())

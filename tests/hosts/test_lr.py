@@ -1,0 +1,131 @@
+"""``auto_scale_lr`` and ``build_lr_scheduler``."""
+
+import io
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from mmengine import Config
+
+from mmopt_plugin import auto_scale_lr, build_lr_scheduler
+from mmopt_plugin.settings import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("auto_lr", "ratio"),
+    [
+        ({}, 4),
+        (dict(rule="sqrt"), 2),
+        (dict(rule="SQRT", base_batch_size="64"), 4),
+        (dict(base_batch_size=2048), 0.5),
+    ],
+)
+def test_scaling(auto_lr, ratio):
+    cfg = dict(type="AdamW", lr="1e-4")
+    assert auto_scale_lr(1024, cfg, **auto_lr) == ratio
+    assert cfg == dict(type="AdamW", lr=1e-4 * ratio)
+
+
+def test_the_log_has_digits_enough(caplog):
+    with caplog.at_level(logging.INFO, "mmopt_plugin"):
+        auto_scale_lr(512, dict(lr=2e-6), "sqrt")
+    assert "lr 2e-06 x sqrt(512 / 256) = 2e-06 x 1.41421 = 2.82843e-06" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("batch", "cfg", "auto_lr", "message"),
+    [
+        (8, dict(lr=1), dict(rule="sqr"), "auto_lr.rule: .*Did you mean 'sqrt'"),
+        (8, dict(lr=1), dict(base_batchsize=8), "Did you mean 'base_batch_size'"),
+        (8, dict(lr=1), dict(base_batch_size=0), "base_batch_size must be at least 1"),
+        (0, dict(lr=1), {}, "batch size.* must be at least 1"),
+        (8, {}, {}, "no 'lr'"),
+    ],
+)
+def test_scaling_mistakes_change_nothing(batch, cfg, auto_lr, message):
+    before = dict(cfg)
+    with pytest.raises(ConfigError, match=message):
+        auto_scale_lr(batch, cfg, **auto_lr)
+    assert cfg == before
+
+
+def sgd():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+
+
+def follow(scheduler, steps):
+    lrs = []
+    for _ in range(steps):
+        lrs += scheduler.get_last_lr()
+        scheduler.optimizer.step()
+        scheduler.step()
+    return lrs
+
+
+def schedule(name, **args):
+    return dict(lr_schedule=name, lr_schedule_args=args, num_epochs=2)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (schedule("constant", num_warmup_steps="4"), {0: 0, 1: 0.25, 4: 1, 119: 1}),
+        (dict(lr_schedule="Constant", lr_schedule_args=None), {0: 1, 119: 1}),
+        (schedule("cosine", num_warmup_steps=10), {5: 0.5, 10: 1, 40: 0.75, 55: 0.5, 100: 0, 119: 0}),
+        (
+            schedule("cosine_decay_to_constant", num_warmup_steps=6),
+            {3: 0.5, 6: 1, 36: 0.625, 66: 0.25, 119: 0.25},
+        ),
+        (schedule("cosine_decay_to_constant", num_decay="0.2"), {0: 1, 10: 0.625, 20: 0.25}),
+    ],
+)
+def test_schedules_at_known_points(config, expected):
+    lrs = follow(build_lr_scheduler(config, sgd(), range(50), 4.0), 120)
+    assert {step: lrs[step] for step in expected} == pytest.approx(expected)
+
+
+def test_cosine_equals_diffusers():
+    theirs = pytest.importorskip("diffusers.optimization").get_cosine_schedule_with_warmup(sgd(), 7, 100)
+    ours = build_lr_scheduler(schedule("cosine", num_warmup_steps=7), sgd(), range(50), 1)
+    assert follow(ours, 101) == pytest.approx(follow(theirs, 101))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Config,
+        lambda d: SimpleNamespace(**d),
+        lambda d: dict(train=d),
+        lambda d: SimpleNamespace(train=SimpleNamespace(**d)),
+    ],
+)
+def test_any_kind_of_config(wrap):
+    scheduler = build_lr_scheduler(wrap(schedule("cosine")), sgd(), range(1), 1)
+    assert type(scheduler) is torch.optim.lr_scheduler.LambdaLR
+    assert follow(scheduler, 3) == pytest.approx([1, 0.5, 0])
+
+
+def test_a_schedule_resumes_under_weights_only():
+    first, second = (build_lr_scheduler(schedule("cosine"), sgd(), range(5), 1) for _ in range(2))
+    follow(first, 4)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert follow(second, 4) == follow(first, 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (schedule("cosin"), "lr_schedule: .*Did you mean 'cosine'"),
+        (schedule("constant", num_warmup_step=3), "Did you mean 'num_warmup_steps'"),
+        (dict(lr_schedule="constant", lr_schedule_arg={}), "Did you mean 'lr_schedule_args'"),
+        (schedule("cosine_decay_to_constant"), "at least 1, got 0.5"),
+        (schedule("cosine_decay_to_constant", num_decay=1000), "num_decay is a share"),
+        (dict(lr_schedule="cosine"), "num_epochs"),
+        ({}, "no lr_schedule"),
+    ],
+)
+def test_schedule_mistakes(config, message):
+    with pytest.raises(ConfigError, match=message):
+        build_lr_scheduler(config, sgd(), range(5), 0.5)

@@ -1,0 +1,44 @@
+"""Our names in the hosts' registries. The scenarios themselves are in import_orders.py."""
+
+import json
+
+import pytest
+from hosts import toy
+from hosts.processes import run_script
+from mmengine.registry import OPTIMIZERS, DefaultScope
+from torch import nn
+
+import mmopt_plugin
+from mmopt_plugin.mm.hosts import is_installed
+
+SCENARIOS = [
+    "no_host",
+    "plugin_first",
+    "mmengine_first",
+    "second_import",
+    "scoped_name_needs_no_import",
+    "users_names_stay_theirs",
+]
+WITH_MMCV_1 = ["mmengine_alone", "mmcv_alone", "users_names_stay_theirs_in_mmcv"]
+
+
+def test_every_order_of_imports(tmp_path):
+    scenarios = SCENARIOS + WITH_MMCV_1 * is_installed("mmcv")
+    run_script("import_orders.py", tmp_path / "outcomes.json", *scenarios)
+    outcomes = json.loads((tmp_path / "outcomes.json").read_text())
+    assert list(outcomes) == scenarios
+    failures = [f"{name}: {outcome}" for name, outcome in outcomes.items() if outcome != "passed"]
+    assert not failures, "\n".join(failures)
+
+
+def test_another_projects_registry_keeps_its_own_names():
+    assert list(toy.OPTIMIZERS.module_dict) == ["LARS"]
+    expected = {"LARS": toy.LARS, "mmopt_plugin.LARS": mmopt_plugin.LARS, "Lion": mmopt_plugin.Lion}
+    with DefaultScope.overwrite_default_scope(toy.SCOPE):
+        for name, cls in expected.items():
+            assert type(mmopt_plugin.build_optimizer(nn.Linear(2, 2), dict(type=name, lr=0.1))) is cls
+
+
+def test_taking_one_of_our_names_later_needs_force():
+    with pytest.raises(KeyError, match="already registered"):
+        OPTIMIZERS.register_module(name="CAMEWrapper", module=toy.LARS)

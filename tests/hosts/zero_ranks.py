@@ -1,0 +1,150 @@
+"""ZeRO-1 on real gloo processes. The imports happen once, and each rank is a fork."""
+
+import copy
+import datetime
+import io
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hosts import toy
+from mmengine import Config
+from torch import nn
+
+from mmopt_plugin import build_optimizer
+from mmopt_plugin.mm.safe_load import load_checkpoint
+from mmopt_plugin.mm.stock_runner import run_stock_config
+from mmopt_plugin.optim import OPTIMIZERS
+
+EXACT = dict(rtol=0, atol=0)
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(160, 128), nn.LayerNorm(128), nn.Linear(128, 40)).to(dtype)
+
+
+def config(name, zero, backend):
+    cfg = dict(type=name, lr="1e-3", weight_decay=0.1, backend=backend, paramwise_cfg=dict(bias_lr_mult=2))
+    if "LARS" in name:
+        cfg.update(momentum=0.9)
+    return dict(cfg, type="ZeroRedundancyOptimizer", optimizer_type=name) if zero else cfg
+
+
+def advance(model, optimizer, steps):
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+        optimizer.step()
+    return model.state_dict()
+
+
+def saved(optimizer):
+    """The checkpoint as every rank would read it from rank 0's file."""
+    optimizer.consolidate_state_dict()
+    file = [io.BytesIO()]
+    if dist.get_rank() == 0:
+        torch.save(optimizer.state_dict(), file[0])
+    dist.broadcast_object_list(file)
+    return torch.load(io.BytesIO(file[0].getvalue()), weights_only=True)
+
+
+def check_optimizer(name, dtype, backend):
+    def build(zero, start=None):
+        model = copy.deepcopy(start) if start else network(dtype)
+        return model, build_optimizer(model, config(name, zero, backend))
+
+    model, optimizer = build(zero=True)
+    advance(model, optimizer, range(2))
+    assert 0 < len(optimizer.optim.state) < len(optimizer.param_groups)
+    checkpoint = saved(optimizer)
+    resumed, unsharded = build(zero=True, start=model), build(zero=False, start=model)
+    expected = advance(model, optimizer, range(2, 4))
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        optimizer.state_dict()
+
+    resumed[1].load_state_dict(checkpoint)
+    torch.testing.assert_close(advance(*resumed, range(2, 4)), expected, **EXACT)
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, expected)
+    torch.testing.assert_close(everyones[0], everyones[-1], **EXACT)
+    if dtype == torch.float32 and name != "DoWG8bit":  # the others draw random bits by a local index
+        unsharded[1].load_state_dict(checkpoint)
+        torch.testing.assert_close(advance(*unsharded, range(2, 4)), expected, **EXACT)
+        torch.testing.assert_close(advance(*build(zero=False), range(4)), expected, **EXACT)
+
+
+def check_torchs_own_class(name):
+    def build(model):
+        arguments = dict(lr=1e-3, backend="reference")
+        return torch.distributed.optim.ZeroRedundancyOptimizer(
+            model.parameters(), OPTIMIZERS[name], **arguments
+        )
+
+    model = network()
+    advance(model, optimizer := build(model), range(2))
+    resumed = build(copied := copy.deepcopy(model))
+    resumed.load_state_dict(saved(optimizer))
+    torch.testing.assert_close(advance(copied, resumed, [2, 3]), advance(model, optimizer, [2, 3]), **EXACT)
+
+
+def optimizers(backend):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    for name in OPTIMIZERS:
+        for dtype in (torch.float32, torch.bfloat16):
+            check_optimizer(name, dtype, backend)
+        check_torchs_own_class(name)
+    dist.destroy_process_group()
+
+
+def runner(folder, resume_from=None):
+    zero = dict(type="ZeroRedundancyOptimizer", optimizer_type="Lion", lr=0.01, backend="reference")
+    settings = toy.settings(
+        folder,
+        batch_size=8 // int(os.environ["WORLD_SIZE"]),
+        optim_wrapper=toy.wrapper(zero),
+        auto_lr=dict(base_batch_size=4),
+        param_scheduler=[dict(type="ExponentialMomentum", gamma=0.9)],
+        **(dict(resume=True, load_from=str(resume_from)) if resume_from else {}),
+    )
+    run_stock_config(Config(settings, format_python_code=False), resume=False, dry_run=False)
+
+
+def as_rank(rank, world_size, port, function, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
+    function(*arguments)
+
+
+def launch(world_size, function, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    arguments = (world_size, port, function, arguments)
+    torch.multiprocessing.start_processes(as_rank, arguments, world_size, start_method="fork")
+
+
+def main(folder, backend):
+    launch(2, optimizers, backend)
+    launch(2, runner, folder / "whole")
+    for world_size in (2, 1):
+        launch(world_size, runner, folder / f"resumed on {world_size}", folder / "whole/epoch_1.pth")
+
+    whole, same, fewer = (
+        load_checkpoint(folder / name / "epoch_3.pth") for name in ("whole", "resumed on 2", "resumed on 1")
+    )
+    assert whole["optimizer"]["param_groups"][0]["lr"] == 0.02  # both processes are counted
+    assert len(whole["optimizer"]["state"]) == len(whole["state_dict"])
+    for resumed, tolerance in ((same, EXACT), (fewer, {})):
+        torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], **tolerance)
+        torch.testing.assert_close(resumed["optimizer"]["state"], whole["optimizer"]["state"], **tolerance)
+    print("all ranks agree")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
