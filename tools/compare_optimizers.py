@@ -178,7 +178,7 @@ def table(title: str, groups: Groups, yardstick: list[Outcome]) -> str:
     lowest, highest = min(run.loss for run in yardstick), max(run.loss for run in yardstick)
     lines = [
         f"## {title}\n",
-        f"| | loss | over seeds | sample accuracy | state, B per parameter | against fp32 {YARDSTICK}'s seeds |",
+        f"| | loss | over seeds | sample accuracy | state, B per parameter | against {YARDSTICK}'s seeds |",
         "|---|---|---|---|---|---|",
     ]
     for label, outcomes in groups.items():
@@ -287,8 +287,8 @@ def compare(experiments: Experiments, names: list[str], steps: int, seeds: int, 
         figure.savefig(work_dir / file_name, dpi=120)
     return "\n".join(
         [
-            f"A small Sana transformer on 8×8 digits: {steps} updates of batch {BATCH_SIZE}, a cosine schedule, "
-            f"{seeds} seed(s). The loss is the trained model's, on the same fresh noise for every run.\n",
+            f"A small Sana transformer on 8×8 digits: {steps} updates of batch {BATCH_SIZE}, a cosine "
+            f"schedule, {seeds} seed(s). The loss is the trained model's, on one set of fresh noise.\n",
             table("Each optimizer at its best lr", optimizers, optimizers[YARDSTICK]),
             table(f"{YARDSTICK} by the weights' dtype", precisions, optimizers[YARDSTICK]),
             table(f"{YARDSTICK} on the same samples in larger batches", batches, optimizers[YARDSTICK]),

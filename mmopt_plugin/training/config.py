@@ -8,9 +8,9 @@ import logging
 import os
 import pprint
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 from mmengine import Config
 
@@ -98,49 +98,49 @@ def _as_prompts(key: str, value: Any) -> list[str]:
     return list(prompts)
 
 
-def _key(parse: Callable[[str, Any], Any], default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"parse": parse})
-
-
 _as_count = partial(as_int, minimum=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """One field per key of ``docs/training.md``. ``optimizer["lr"]`` is never the scaled lr."""
+    """One field per key, annotated with its reader. ``optimizer["lr"]`` is never the scaled lr."""
 
-    data: dict[str, Any] = _key(_as_typed_dict)
-    optimizer: dict[str, Any] = _key(_as_typed_dict)
-    work_dir: str = _key(as_path)
-    custom_imports: dict[str, Any] | None = _key(as_dict, None)
-    model: dict[str, Any] | None = _key(_as_typed_dict, None)
-    auto_lr: dict[str, Any] | None = _key(_as_auto_lr, None)
-    lr_schedule: str = _key(partial(as_choice, valid=SCHEDULE_ARGUMENTS), "constant")
-    lr_schedule_args: dict[str, Any] | None = _key(as_dict, None)
-    train_batch_size: int = _key(_as_count, 32)
-    gradient_accumulation_steps: int = _key(_as_count, 1)
-    gradient_clip: float | None = _key(_as_positive, None)
-    num_epochs: int | None = _key(_as_count, None)
-    max_steps: int | None = _key(_as_count, None)
-    mixed_precision: str = _key(_as_mixed_precision, "no")
-    weight_dtype: str = _key(_as_weight_dtype, "fp32")
-    grad_checkpointing: bool = _key(as_bool, False)
-    use_fsdp: bool = _key(as_bool, False)
-    ema_rate: float | None = _key(_as_ema_rate, None)
-    class_dropout_prob: float = _key(_as_probability, 0.0)
-    num_workers: int = _key(partial(as_int, minimum=0), 0)
-    log_interval: int = _key(_as_count, 20)
-    save_model_steps: int | None = _key(_as_count, None)
-    max_keep_ckpts: int | None = _key(_as_count, None)
-    seed: int = _key(_as_seed, 0)
-    load_from: str | None = _key(as_path, None)
-    image_size: int | None = _key(_as_count, None)
-    model_max_length: int | None = _key(partial(as_int, minimum=2), None)
-    validation_prompts: list[str] | None = _key(_as_prompts, None)
+    data: Annotated[dict[str, Any], _as_typed_dict]
+    optimizer: Annotated[dict[str, Any], _as_typed_dict]
+    work_dir: Annotated[str, as_path]
+    custom_imports: Annotated[dict[str, Any] | None, as_dict] = None
+    model: Annotated[dict[str, Any] | None, _as_typed_dict] = None
+    auto_lr: Annotated[dict[str, Any] | None, _as_auto_lr] = None
+    lr_schedule: Annotated[str, partial(as_choice, valid=SCHEDULE_ARGUMENTS)] = "constant"
+    lr_schedule_args: Annotated[dict[str, Any] | None, as_dict] = None
+    train_batch_size: Annotated[int, _as_count] = 32
+    gradient_accumulation_steps: Annotated[int, _as_count] = 1
+    gradient_clip: Annotated[float | None, _as_positive] = None
+    num_epochs: Annotated[int | None, _as_count] = None
+    max_steps: Annotated[int | None, _as_count] = None
+    mixed_precision: Annotated[str, _as_mixed_precision] = "no"
+    weight_dtype: Annotated[str, _as_weight_dtype] = "fp32"
+    grad_checkpointing: Annotated[bool, as_bool] = False
+    use_fsdp: Annotated[bool, as_bool] = False
+    ema_rate: Annotated[float | None, _as_ema_rate] = None
+    class_dropout_prob: Annotated[float, _as_probability] = 0.0
+    num_workers: Annotated[int, partial(as_int, minimum=0)] = 0
+    log_interval: Annotated[int, _as_count] = 20
+    save_model_steps: Annotated[int | None, _as_count] = None
+    max_keep_ckpts: Annotated[int | None, _as_count] = None
+    seed: Annotated[int, _as_seed] = 0
+    load_from: Annotated[str | None, as_path] = None
+    image_size: Annotated[int | None, _as_count] = None
+    model_max_length: Annotated[int | None, partial(as_int, minimum=2)] = None
+    validation_prompts: Annotated[list[str] | None, _as_prompts] = None
 
     def __post_init__(self) -> None:
         if self.max_steps is None and self.num_epochs is None:
             raise ConfigError("Set max_steps or num_epochs: the run has no end.")
+        if "ZeroRedundancyOptimizer" in str(self.optimizer["type"]):
+            raise ConfigError(
+                "optimizer.type: ZeRO is for Runner configs. Here, use_fsdp=True shards the state."
+            )
         if self.weight_dtype == "bf16" and self.mixed_precision == "fp16":
             raise ConfigError("weight_dtype='bf16' needs mixed_precision='bf16' or 'no', not 'fp16'.")
 
@@ -172,10 +172,11 @@ def parse_config(cfg: Config, overrides: Collection[str] = ()) -> TrainConfig:
     unknown = [str(key) for key in given if key not in fields]
     _report_unknown([key for key in unknown if not _is_helper(key, cfg)], fields)
 
-    values = {}
+    values, hints = {}, get_type_hints(TrainConfig, include_extras=True)
     for key, field in fields.items():
         if not is_unset(given.get(key)):
-            values[key] = field.metadata["parse"](key, given[key])
+            (read,) = hints[key].__metadata__
+            values[key] = read(key, given[key])
         elif field.default is dataclasses.MISSING:
             raise ConfigError(f"The config has no {key}: add {key} = dict(type=...).")
     return TrainConfig(**values)

@@ -38,7 +38,8 @@ def process_group() -> Iterator[None]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     yield
-    # Not after an error: with a collective pending this can block, and torchrun ends the others anyway.
+    # Not after an error: with a collective pending these can block, and torchrun ends the others anyway.
+    dist.barrier()
     dist.destroy_process_group()
 
 

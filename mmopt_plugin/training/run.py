@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import gc
 import json
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -88,7 +89,11 @@ def dry_run(config: TrainConfig) -> None:
     plan.schedule(config.max_steps or 1)  # only to check it: counting an epoch would read the data
     with torch.device("meta"):
         transformer = _in_weight_dtype(task.blank_transformer(), config)
-    optimizer = build_optimizer(transformer, plan.optimizer_cfg)
+    logging.disable(logging.INFO)  # it logs the table that is printed below
+    try:
+        optimizer = build_optimizer(transformer, plan.optimizer_cfg)
+    finally:
+        logging.disable(logging.NOTSET)
     if int(os.environ.get("RANK", 0)) == 0:
         print(describe_groups(transformer, plan.optimizer_cfg), *plan.describe(optimizer), sep="\n")
 
@@ -109,7 +114,7 @@ def _fit(task: Task, config: TrainConfig, config_file: Path, resume: bool) -> di
     plan = Plan(config, world_size)
     resume_from = checkpoint_to_resume(Path(config.work_dir), resume=resume)
     checkpoint = read_checkpoint(resume_from) if resume_from else None
-    meta = checkpoint["meta"] if checkpoint else {"iter": 0, "samples": 0, "settings": {}}
+    meta: dict[str, Any] = checkpoint["meta"] if checkpoint else {"iter": 0, "samples": 0, "settings": {}}
     # The data comes last, so that no mistake in the rest waits for hours of encoding.
     plan.schedule(config.max_steps or 1)
     state, objective = _build_state(task, plan), task.objective()
@@ -119,7 +124,8 @@ def _fit(task: Task, config: TrainConfig, config_file: Path, resume: bool) -> di
     if checkpoint:
         state.restore(checkpoint)
         del checkpoint
-    runner = DiffusionRunner(state, batches, objective, plan.schedule(len(batches)), config_file)
+    schedule = plan.schedule(len(batches))
+    runner = DiffusionRunner(state, batches, objective, schedule, config_file)
 
     optimizer = state.optim_wrapper.optimizer
     used = backends(optimizer)
@@ -138,6 +144,8 @@ def _fit(task: Task, config: TrainConfig, config_file: Path, resume: bool) -> di
     if resume:
         _log_resume(runner.logger, resume_from, meta["settings"], run_settings(batches))
     runner.logger.info(f"Training on {len(batches.examples):,} examples up to step {len(batches):,}.")
+    if schedule(len(batches)) < schedule(len(batches) + 1):
+        runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
     runner.train()
     return summary
 

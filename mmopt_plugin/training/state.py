@@ -92,7 +92,7 @@ class TrainingState:
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The weights to generate with: the average, where the run kept one."""
-    return checkpoint.get("ema_state_dict", checkpoint["state_dict"])
+    return checkpoint["ema_state_dict" if "ema_state_dict" in checkpoint else "state_dict"]
 
 
 def _class_name(optimizer: torch.optim.Optimizer) -> str:

@@ -53,12 +53,12 @@ class ImageTransform:
             )
         except Exception as error:  # transforms check their arguments late, and in many ways
             raise ConfigError(f"{path}: data.pipeline failed: {error!r}") from error
-        image = (results or {}).get("img")
-        if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
+        pixels = (results or {}).get("img")
+        if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise ConfigError(
                 f"{path}: data.pipeline must leave an RGB uint8 array; the trainer normalises it."
             )
-        return torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1) / 127.5 - 1
+        return torch.tensor(np.ascontiguousarray(pixels)).permute(2, 0, 1) / 127.5 - 1
 
 
 def _build(step: dict[str, Any]) -> Any:

@@ -1,13 +1,14 @@
 """Configs and command lines as people write them."""
 
+import dataclasses
 import json
 
 import pytest
-from training.helpers import DEMO, arguments, assert_same_run, logged, refusal, train
+from training.helpers import DEMO, ROOT, arguments, assert_same_run, logged, refusal, train
 
 from mmopt_plugin.mm.config_file import read_config
 from mmopt_plugin.training.cli import find_config, main
-from mmopt_plugin.training.config import parse_config
+from mmopt_plugin.training.config import TrainConfig, parse_config
 
 YAML = """\
 # Größe: klein
@@ -79,6 +80,7 @@ def test_python_yaml_and_json_give_the_same_run(tmp_path):
         ({"optimizer.lr": "'1,0e-4'"}, ["optimizer.lr", "1.0e-4"]),
         ({"optimizer.lr": "1,0e-4"}, ["optimizer.lr", "1.0e-4"]),
         ({"optimizer.lr": -1}, ["lr", "-"]),
+        ({"optimizer.type": "ZeroRedundancyOptimizer"}, ["optimizer.type", "use_fsdp"]),
         ({"optimizer": None}, ["no optimizer"]),
         ({"train_batch_size": 0}, ["train_batch_size", "at least 1"]),
         ({"train_batch_size": 2.5}, ["train_batch_size", "whole"]),
@@ -160,7 +162,8 @@ def test_a_pure_python_config_names_classes(tmp_path):
     text = "\n".join(f"{key} = {value!r}" for key, value in read_config(find_config(DEMO)).to_dict().items())
     (tmp_path / "pure.py").write_text(
         "from diffusers import SanaTransformer2DModel\nfrom mmopt_plugin import Lion\n"
-        f"{text}\nmodel['type'] = SanaTransformer2DModel\noptimizer = dict(type=Lion, lr=1e-4)\nmax_steps = 2\n"
+        f"{text}\nmodel['type'] = SanaTransformer2DModel\n"
+        "optimizer = dict(type=Lion, lr=1e-4)\nmax_steps = 2\n"
     )
     summary = train(tmp_path / "run", cfg=tmp_path / "pure.py")
     assert summary["optimizer"] == "Lion"
@@ -189,3 +192,8 @@ auto_lr = dict(rule="sqrt", base_batch_size=16)
     assert main(arguments(work_dir, {"train_cfg.max_epochs": 2}, "--resume", cfg=cfg)) == 0
     assert "resumed epoch: 1" in capsys.readouterr().out
     assert logged(work_dir, "lr") == [0.005, 0.005]
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{field.name}`" not in manual] == []

@@ -41,7 +41,7 @@ def assert_close_runs(work_dir, oracle):
 
 
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
-def test_two_processes_train_as_one_and_resume(use_fsdp, tmp_path):
+def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     expected = train(one, split(1))
     output = torchrun(two, 2, split(2, use_fsdp=use_fsdp))
@@ -53,9 +53,6 @@ def test_two_processes_train_as_one_and_resume(use_fsdp, tmp_path):
     assert expected["lr"] == pytest.approx(1e-3 * math.sqrt(12 / 256))
     assert output.count("[9/9]") == output.count("Results are in") == 1
     assert len(list(two.rglob("*.log"))) == len(list(two.rglob("events.out.*"))) == 1
-
-    torchrun(fork(two, 3, tmp_path / "resumed"), 2, split(2, use_fsdp=use_fsdp), "--resume")
-    assert_same_run(two, tmp_path / "resumed", 9)
 
     train(fork(two, 3, tmp_path / "alone"), split(1), "--resume")
     assert_close_runs(tmp_path / "alone", one)
@@ -73,16 +70,16 @@ def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     assert_same_run(three, tmp_path / "resumed", 9)
 
 
-@slow
 @pytest.mark.parametrize(
-    ("cfg", "options"),
+    ("name", "options"),
     [
-        ("digits/sana_dowg8bit.py", {"weight_dtype": "bf16", "grad_checkpointing": True}),
-        ("digits/sana_adamw.py", {"mixed_precision": "fp16"}),
+        ("sana_came8bit", {"use_fsdp": True, "weight_dtype": "bf16", "grad_checkpointing": True}),
+        pytest.param("sana_adamw", {"use_fsdp": True, "mixed_precision": "fp16"}, marks=slow),
+        pytest.param("sana_dowg8bit", {"weight_dtype": "bf16"}, marks=slow),
     ],
 )
-def test_fsdp_resumes_exactly_in_half_precision(cfg, options, tmp_path):
-    options = split(2, use_fsdp=True, **options)
+def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path):
+    cfg, options = f"digits/{name}.py", split(2, **options, **{"model.dropout": 0.1})
     torchrun(tmp_path / "whole", 2, options, cfg=cfg)
     torchrun(fork(tmp_path / "whole", 3, tmp_path / "resumed"), 2, options, "--resume", cfg=cfg)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 9)
