@@ -19,7 +19,7 @@ class _HostHandler(logging.Handler):
 
 def _runner_log() -> logging.Logger | None:
     logger_class = getattr(sys.modules.get("mmengine.logging"), "MMLogger", None)
-    if logger_class is None:
+    if logger_class is None or not logger_class._instance_dict:  # asking for the current one would make one
         return None
     current = logger_class.get_current_instance()
     return current if current.log_file else None

@@ -33,9 +33,7 @@ def register_all() -> set[Host]:
                 register()
                 registered.add(host)
             except ImportError as error:
-                message = (
-                    f"{host} is installed but fails to import, so its configs cannot use {SCOPE}: {error}"
-                )
+                message = f"{host} is installed but fails to import, so it lacks names of {SCOPE}: {error}"
                 warnings.warn(message, stacklevel=2)
     return registered
 
@@ -44,13 +42,14 @@ def _register_with_mmengine() -> None:
     from mmengine.registry import HOOKS, OPTIMIZERS
 
     _make_room_in(OPTIMIZERS)
+    _register(OPTIMIZERS, OWN_OPTIMIZERS)
+    _register(registry_of("mmengine", "constructor"), CONSTRUCTORS)
 
+    # These need mmengine. They come last because its hooks need OpenCV, which a server may fail to load.
     from mmopt_plugin.mm.auto_scale_hook import AutoScaleLRHook
     from mmopt_plugin.mm.safe_resume_hook import SafeResumeHook
     from mmopt_plugin.mm.zero import ZeroRedundancyOptimizer
 
-    _register(OPTIMIZERS, OWN_OPTIMIZERS)
-    _register(registry_of("mmengine", "constructor"), CONSTRUCTORS)
     _register(HOOKS, {hook.__name__: hook for hook in (AutoScaleLRHook, SafeResumeHook)})
     _own_scope(OPTIMIZERS).register_module(name=ZERO, module=ZeroRedundancyOptimizer, force=True)
 

@@ -86,7 +86,7 @@ def _tolerant_mmengine() -> Iterator[None]:
         being_read.pop()
         return settings, *rest
 
-    replacements = dict(
+    replacements: dict[str, Any] = dict(
         open=_open,
         check_file_exist=_on_disk,
         is_installed=_package_folder,

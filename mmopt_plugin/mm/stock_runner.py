@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -185,7 +186,14 @@ def _processes(cfg: Config) -> Iterator[None]:
         )
         cfg.model_wrapper_cfg = {**(cfg.get("model_wrapper_cfg") or default), "device_ids": None}
     yield
-    dist.destroy_process_group()  # not after an error, when a pending collective could block it
+    leave_process_group()  # not after an error, when the other ranks may never arrive
+
+
+def leave_process_group() -> None:
+    dist.barrier()
+    # gloo's threads need the GIL to drop their last tensors, and torch 2.4 holds it while it joins them.
+    time.sleep(0.2)
+    dist.destroy_process_group()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import optim as distributed_optim
+from torch.optim import Optimizer
 
 from mmopt_plugin.mm.hosts import find_optimizer
 from mmopt_plugin.settings import ConfigError
@@ -28,6 +29,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         super().__init__(params, find_optimizer("optimizer.optimizer_type", optimizer_type), **arguments)
         self.defaults = dict(self.optim.defaults)  # where momentum schedulers look
         self._is_consolidated = False
+        self._has_no_state_yet = not self.optim.state
 
     def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> float | None:  # type: ignore[override]
         self._forget_consolidated_state()
@@ -39,6 +41,8 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state on the rank that it was consolidated to, and an empty dict on the others."""
+        if self._has_no_state_yet:  # accelerator.prepare asks at this point
+            return Optimizer.state_dict(self)
         if not self._is_consolidated:
             raise RuntimeError(
                 "ZeRO's state is spread over the ranks. Call optimizer.consolidate_state_dict() on every "
@@ -74,5 +78,5 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
 
     def _forget_consolidated_state(self) -> None:
         # torch would save this copy again later, stale, without a word.
-        self._is_consolidated = False
-        self._all_state_dicts = []
+        self._is_consolidated = self._has_no_state_yet = False
+        self._all_state_dicts: list[dict[str, Any]] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -123,6 +122,5 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-@functools.lru_cache(maxsize=256)
 def _class_names(cls: type) -> str:
     return " ".join(base.__name__ for base in cls.__mro__)

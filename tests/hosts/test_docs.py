@@ -1,5 +1,6 @@
 """The examples in the docs and under examples/ run, and do what the text says."""
 
+import doctest
 import logging
 import math
 import re
@@ -28,6 +29,13 @@ def train_with(block, tmp_path):
     for key, value in toy.settings(tmp_path / "run", epochs=1).items():
         cfg.setdefault(key, value)
     return toy.train(cfg)
+
+
+@pytest.mark.parametrize("function", [mmopt_plugin.auto_scale_lr, mmopt_plugin.build_optimizer])
+def test_docstrings(function):
+    (example,) = doctest.DocTestFinder().find(function, globs=dict(function.__globals__))
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted) == (0, 2)
 
 
 def test_plain_pytorch():

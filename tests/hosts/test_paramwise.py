@@ -1,11 +1,14 @@
 """The parameter-wise rules, through both constructors."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.mm.builder import describe_groups, parameter_groups
@@ -245,3 +248,15 @@ def test_the_work_grows_linearly_with_the_number_of_tensors(constructor, name):
     model = nn.ParameterList(Counted(torch.zeros(2)) for _ in range(500))
     build_optimizer(model, dict(config(constructor), type=name))
     assert 0 < hashes <= 10 * len(model)
+
+
+def test_fsdp_wrappers_leave_no_trace_in_names(tmp_path):
+    wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu"))
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = wrap(nn.ModuleDict(dict(head=wrap(nn.Linear(2, 2)), norm=nn.LayerNorm(2))))
+        cfg = config(BOTH[0], norm_decay_mult=0, custom_keys={"head.bias": dict(lr_mult=2)})
+        groups = build_optimizer(model, cfg).param_groups
+    finally:
+        dist.destroy_process_group()
+    assert [(g["lr"], g["weight_decay"]) for g in groups] == [(1, 1), (2, 1), (1, 0), (1, 0)]

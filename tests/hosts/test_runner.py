@@ -4,6 +4,7 @@ import pytest
 import torch
 from hosts import toy
 from mmengine import Config
+from mmengine.optim import OptimWrapper
 
 import mmopt_plugin
 from mmopt_plugin.optim import OPTIMIZERS
@@ -187,3 +188,25 @@ def test_a_checkpoint_that_mmengine_scaled_is_not_scaled_again(tmp_path):
 def test_the_hooks_mistakes(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         toy.train(toy.settings(tmp_path, **settings))
+
+
+def test_the_hook_scales_each_of_several_optimizers(tmp_path):
+    class TwoPart(toy.ToyRegressor):
+        def train_step(self, data, optim_wrapper):
+            loss = self(**data)["loss"]
+            loss.backward()
+            for wrapper in optim_wrapper.values():
+                wrapper.step()
+                wrapper.zero_grad()
+            return dict(loss=loss)
+
+    model = TwoPart()
+    wrappers = {
+        name: OptimWrapper(torch.optim.SGD(part.parameters(), lr=0.01), accumulative_counts=count)
+        for name, part, count in (("backbone", model.backbone, 1), ("head", model.head, 4))
+    }
+    settings = toy.settings(tmp_path, epochs=1, model=model, optim_wrapper=wrappers, custom_hooks=[scaled()])
+    del settings["custom_imports"]
+    runner = toy.Runner(**settings, param_scheduler=dict(type="ExponentialLR", gamma=0.5, end=2))
+    runner.train()
+    assert runner.optim_wrapper.get_lr() == {"backbone.lr": [0.01], "head.lr": [0.02]}

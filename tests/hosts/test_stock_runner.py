@@ -118,3 +118,14 @@ def test_variables_of_the_configs_own_are_no_misspellings(tmp_path, capsys):
     own = dict(auto_lr=None, auto_scale_lr=dict(enable=False), param_scheduler_2=[], test_dataloader=None)
     run(toy.settings(tmp_path, **own), dry_run=True)
     assert "not scaled" in capsys.readouterr().out
+
+
+def test_a_pure_python_config_and_its_saved_copy(tmp_path):
+    text = "".join(f"{key} = {value!r}\n" for key, value in toy.settings(tmp_path, auto_lr=AUTO_LR).items())
+    for name in ("Lion", "ParamwiseConstructor"):
+        text = text.replace(repr(name), name)
+    (tmp_path / "pure.py").write_text(f"from mmopt_plugin import Lion, ParamwiseConstructor\n{text}")
+    for config, name in (("pure.py", "first"), ("first/pure.py", "again")):
+        options = ["--work-dir", str(tmp_path / name), "--cfg-options", f"experiment_name=pure_{name}"]
+        assert main(["--cfg", str(tmp_path / config), *options]) == 0
+        assert result(tmp_path / name)[1] == 0.02

@@ -2,7 +2,9 @@
 
 import copy
 import datetime
+import faulthandler
 import io
+import logging
 import os
 import socket
 import sys
@@ -11,16 +13,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from hosts import toy
 from mmengine import Config
 from torch import nn
 
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.mm.safe_load import load_checkpoint
-from mmopt_plugin.mm.stock_runner import run_stock_config
+from mmopt_plugin.mm.stock_runner import leave_process_group, run_stock_config
 from mmopt_plugin.optim import OPTIMIZERS
 
 EXACT = dict(rtol=0, atol=0)
+RANK_TIMEOUT = 150
 
 
 def network(dtype=torch.float32):
@@ -93,13 +97,27 @@ def check_torchs_own_class(name):
     torch.testing.assert_close(advance(copied, resumed, [2, 3]), advance(model, optimizer, [2, 3]), **EXACT)
 
 
-def optimizers(backend):
+def check_accelerate(folder):
+    accelerator = Accelerator(cpu=True)
+    model = network()
+    model, optimizer = accelerator.prepare(model, build_optimizer(model, config("Lion", True, "reference")))
+    advance(model, optimizer, range(2))
+    optimizer.optimizer.consolidate_state_dict()
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    expected = copy.deepcopy(advance(model, optimizer, [2, 3]))
+    accelerator.load_state(folder)
+    torch.testing.assert_close(advance(model, optimizer, [2, 3]), expected, **EXACT)
+
+
+def optimizers(folder, backend):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     for name in OPTIMIZERS:
         for dtype in (torch.float32, torch.bfloat16):
             check_optimizer(name, dtype, backend)
         check_torchs_own_class(name)
-    dist.destroy_process_group()
+    check_accelerate(folder / "accelerate")
+    leave_process_group()
 
 
 def runner(folder, resume_from=None):
@@ -116,6 +134,7 @@ def runner(folder, resume_from=None):
 
 
 def as_rank(rank, world_size, port, function, arguments):
+    faulthandler.dump_traceback_later(RANK_TIMEOUT, exit=True)  # a deadlock then says where it is
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
     function(*arguments)
@@ -130,7 +149,8 @@ def launch(world_size, function, *arguments):
 
 
 def main(folder, backend):
-    launch(2, optimizers, backend)
+    logging.getLogger("mmopt_plugin").setLevel(logging.WARNING)
+    launch(2, optimizers, folder, backend)
     launch(2, runner, folder / "whole")
     for world_size in (2, 1):
         launch(world_size, runner, folder / f"resumed on {world_size}", folder / "whole/epoch_1.pth")
