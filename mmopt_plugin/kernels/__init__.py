@@ -20,7 +20,7 @@ _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def load(backend: str) -> ModuleType:
-    """A fused back end: ``runs_on(device)``, ``unsupported(dtypes)``, ``variant_of(slot)`` and ``Batch``."""
+    """A fused back end: ``runs_on``, ``unsupported``, ``variant_of`` and ``Batch``."""
     return importlib.import_module(f"{__name__}.{backend}.batch")
 
 
@@ -46,9 +46,10 @@ def choose(requested: str, rule: Rule, weight: Tensor, grad: Tensor | None) -> t
         warnings.warn(f"{failure}, so the optimizer takes the slower reference path.", stacklevel=1)
         return "reference", failure
     if not load(backend).runs_on(weight.device):
+        if requested == "auto":
+            return "reference", "TRITON_INTERPRET is set, and the interpreter only takes CPU tensors"
         raise RuntimeError(f"backend={requested!r} cannot step weights on the device '{weight.device}'.")
-    dtypes = {weight.dtype, *(spec.code.dtype for spec in rule.state.values() if spec.code)}
-    reason = _uncovered(rule, weight, grad) or load(backend).unsupported(dtypes)
+    reason = _uncovered(rule, weight, grad) or load(backend).unsupported(rule, weight)
     return ("reference", reason) if reason else (backend, None)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.sharding import Shard, local
+from mmopt_plugin.state.codes import Code
 from mmopt_plugin.state.spec import StateSpec
 
 # Each vector of sums starts on a multiple of this many floats, so that kernels use whole SIMD registers.
@@ -43,6 +44,14 @@ class Rule:
     by_matrix: bool = False
     unfused_because: str = "this algorithm has no fused kernels"
 
+    @property
+    def code(self) -> Code | None:
+        return self.state[self.kernel_state[0]].code if self.kernel_state else None
+
+    @property
+    def state_dtype(self) -> torch.dtype | None:
+        return self.code.dtype if self.code else torch.float32 if self.kernel_state else None
+
 
 class Variant(NamedTuple):
     """Weights of one variant run on the same compiled kernels, in the same launches."""
@@ -50,7 +59,6 @@ class Variant(NamedTuple):
     kernel: str
     weight_dtype: torch.dtype
     state_dtype: torch.dtype | None
-    stochastic_codes: bool
     aligned: bool = False
 
 
@@ -66,7 +74,7 @@ class Slot:
     rounding_key: int
     stochastic_rounding: bool
     position: int = 0  # among the parameters that have a gradient
-    sums: list[Tensor] = field(init=False)
+    sums: list[Tensor] = field(default_factory=list)
     outcome: Tensor = field(init=False)  # (1 if the gradient was bad, a figure of the rule's choice)
 
     @property
@@ -76,10 +84,6 @@ class Slot:
     @property
     def grad(self) -> Tensor:
         return local(self.param.grad)
-
-    @property
-    def main_state(self) -> StateSpec | None:
-        return self.rule.state[self.rule.kernel_state[0]] if self.rule.kernel_state else None
 
 
 class Batch(Protocol):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmopt_plugin.kernels.slot import PITCH, Slot, Variant, padded
+from mmopt_plugin.kernels.slot import PITCH, Rule, Slot, Variant, padded
 from mmopt_plugin.sharding import local
 from mmopt_plugin.state.codes import Int8Code
 from mmopt_plugin.state.rounding import first_counter
@@ -35,16 +35,13 @@ ENTRY = np.dtype([(name, np.int64) for name in FIELDS])
 FLAT_COLUMNS = 2048
 
 
-def has_rows(slot: Slot) -> bool:
-    return slot.rule.by_matrix or (slot.main_state is not None and slot.main_state.code is not None)
+def has_rows(rule: Rule) -> bool:
+    return rule.by_matrix or rule.code is not None
 
 
 def variant_of(slot: Slot) -> Variant:
     assert slot.rule.kernel is not None
-    spec = slot.main_state
-    code = spec.code if spec else None
-    state_dtype = code.dtype if code else torch.float32 if spec else None
-    return Variant(slot.rule.kernel, slot.param.dtype, state_dtype, code is not None and code.stochastic)
+    return Variant(slot.rule.kernel, slot.param.dtype, slot.rule.state_dtype)
 
 
 class Table:
@@ -58,7 +55,7 @@ class Table:
         self._groups, self._group_of_slot = np.unique(
             [slot.group_index for slot in slots], return_inverse=True
         )
-        described = [{**_sizes(slot, rows_per_tile), **_addresses(slot)} for slot in slots]
+        described = [{**sizes(slot, rows_per_tile), **_addresses(slot)} for slot in slots]
         self.entries = entries = np.array(
             [tuple(d.get(name, 0) for name in FIELDS) for d in described], ENTRY
         )
@@ -71,8 +68,10 @@ class Table:
         entries["partials"] = self._workspace.data_ptr() + 4 * (ends - partials)
         entries["scratch"] = entries["partials"] - 4 * scratch
 
-        variant = variant_of(slots[0])
-        self._needs_random_bits = variant.weight_dtype != torch.float32 or variant.stochastic_codes
+        code = slots[0].rule.code
+        self._needs_random_bits = slots[0].param.dtype != torch.float32 or (
+            code is not None and code.stochastic
+        )
 
     def refresh(self, grad_addresses: Sequence[int]) -> None:
         """Fill in what changes from step to step."""
@@ -96,12 +95,12 @@ def _record(names: tuple[str, ...]) -> np.dtype:
 _pad = np.vectorize(padded, otypes=[np.int64])
 
 
-def _sizes(slot: Slot, rows_per_tile: Callable[[int, bool], int]) -> dict[str, int]:
+def sizes(slot: Slot, rows_per_tile: Callable[[int, bool], int]) -> dict[str, int]:
     shard = slot.shard
     numel = math.prod(shard.local_shape)
-    columns = math.prod(shard.shape[1:]) if has_rows(slot) else FLAT_COLUMNS
+    columns = math.prod(shard.shape[1:]) if has_rows(slot.rule) else FLAT_COLUMNS
     rows = -(-numel // columns)
-    code = slot.main_state.code if slot.main_state else None
+    code = slot.rule.code
     tile_rows = rows_per_tile(columns, slot.rule.by_matrix)
     return {
         "rows": rows,

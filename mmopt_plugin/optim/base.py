@@ -44,6 +44,9 @@ class FusedOptimizer(Optimizer):
     _structural_keys: ClassVar[tuple[str, ...]] = COMMON_STRUCTURE  # the settings that `_rule` reads
     _needs_whole_tensors: ClassVar[bool] = True
     _pickled: ClassVar[tuple[str, ...]] = ("_nonfinite", "_already_said", "_had_matrices")
+    _plan: Plan | None
+    _signature: list[Any]
+    _stepped_states: list[dict[str, Any]]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._nonfinite = NonfiniteCounter()
@@ -173,9 +176,7 @@ class FusedOptimizer(Optimizer):
         self._nonfinite.record(outcomes, type(self).__name__)
 
     def _forget_plan(self) -> None:
-        self._plan: Plan | None = None
-        self._signature: list[Any] = []
-        self._stepped_states: list[dict[str, Any]] = []
+        self._plan, self._signature, self._stepped_states = None, [], []
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._already_said:

@@ -67,7 +67,7 @@ def _probe(
     """Three steps on a small tensor of this variant, the second with a bad gradient."""
     shape: tuple[int, ...] = (19, 304 if variant.aligned else 301)
     rule = optimizer._rule(shape, group, {})
-    if rule.kernel != variant.kernel or (variant.state_dtype == torch.float32 and _is_coded(rule)):
+    if (rule.kernel, rule.state_dtype) != (variant.kernel, variant.state_dtype):  # a vector's variant
         shape = (shape[0] * shape[1],)
         rule = optimizer._rule(shape, group, {})
     generator = torch.Generator("cpu").manual_seed(0)
@@ -88,7 +88,3 @@ def _probe(
         skipped.append(slot.outcome[0].clone())
     results = {name: ReferenceView(slot).read(name) for name in rule.state}
     return {"the weights": param.float() - start.float(), "bad gradients": torch.stack(skipped), **results}
-
-
-def _is_coded(rule: Any) -> bool:
-    return any(spec.code for spec in rule.state.values())

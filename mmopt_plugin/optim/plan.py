@@ -49,7 +49,6 @@ class Plan:
         """The layout depends on global shapes alone, so it agrees between ranks on different back ends."""
         pools: dict[Any, list[Slot]] = defaultdict(list)
         for slot in self._slots:
-            slot.sums = []
             dtype = arithmetic_dtype(slot.param.dtype)
             pools[slot.weight.device, dtype, slot.shard.mesh, slot.shard.placements].append(slot)
         reductions = defaultdict(list)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -33,15 +33,15 @@ def state_bytes(optimizer: Optimizer) -> int:
     if optimizer.state:
         return _tensor_bytes(dict(optimizer.state))
     # Other optimizers only show their state by stepping: let a twin step on tensors without storage.
-    groups = []
+    groups: list[dict[str, Any]] = []
     for param, group in _trained(optimizer):
         twin_param = torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
         twin_param.grad = torch.empty_like(twin_param)
-        unfused = {key: False for key in ("fused", "foreach") if key in group}
+        unfused: dict[str, Any] = {key: False for key in ("fused", "foreach") if key in group}
         groups.append({**group, **unfused, "params": [twin_param]})
     twin = type(optimizer).__new__(type(optimizer))
     twin.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    twin.param_groups, twin.state = groups, type(optimizer.state)(dict)  # type: ignore[call-overload]
+    twin.param_groups, twin.state = groups, defaultdict(dict)
     twin.step()
     return _tensor_bytes(dict(twin.state))
 

@@ -15,7 +15,7 @@ import torch
 from mmopt_plugin.kernels.cpu.simd import LANES
 from mmopt_plugin.kernels.cpu.threads import run_on_threads
 from mmopt_plugin.kernels.cpu.worker import KERNELS, SWEEP, TASK, compiled
-from mmopt_plugin.kernels.slot import Slot, Variant
+from mmopt_plugin.kernels.slot import Rule, Slot, Variant
 from mmopt_plugin.kernels.table import Table, variant_of
 
 __all__ = ["Batch", "runs_on", "unsupported", "variant_of"]
@@ -29,10 +29,10 @@ def runs_on(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def unsupported(dtypes: set[torch.dtype]) -> str | None:
+def unsupported(rule: Rule, weight: torch.Tensor) -> str | None:
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    if torch.float16 in dtypes and not _converts_fp16():
+    if torch.float16 in (weight.dtype, rule.state_dtype) and not _converts_fp16():
         return "this CPU has no fp16 conversion instructions (F16C)"
     return None
 
@@ -93,7 +93,7 @@ class Batch:
 
         launches: dict[int, list[tuple[np.ndarray, int]]] = {}
 
-        def add(phase: int, tasks: list[tuple[int, ...]], elements: int) -> None:
+        def add(phase: int, tasks: Sequence[tuple[int, ...]], elements: int) -> None:
             if tasks:
                 threads = max(1, min(self._threads, len(tasks), elements // _ELEMENTS_PER_THREAD))
                 launches.setdefault(phase, []).append((np.array(tasks, TASK), threads))

@@ -45,7 +45,7 @@ def _vector_starts(t: Tile) -> tuple[int, int, int]:
 
 
 @inline
-def _rsqrt(statistic: float) -> Any:
+def _rsqrt(statistic: Any) -> Any:
     return f32(1) / f32(math.sqrt(max(statistic, f32(TINY))))
 
 
@@ -126,7 +126,7 @@ def _update_and_momentum(
 
 @stage
 def _measure_residual(t: Tile, h: Any) -> None:
-    """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep computes it again."""
+    """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
     if t.outcome[0]:
         return
     first, _, new_rows = _vector_starts(t)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba.extending import register_jitable
@@ -32,7 +32,8 @@ stage = register_jitable(error_model="numpy", _nrt=False)
 inline = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
 
 f32 = np.float32
-Floats = Pointer = Any
+Floats: TypeAlias = Any
+Pointer: TypeAlias = Any
 
 
 class Tile(NamedTuple):

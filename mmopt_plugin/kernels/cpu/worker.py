@@ -132,7 +132,7 @@ def _source_digest() -> str:
 
 @functools.cache
 def compiled(variant: Variant) -> Any:
-    """``_work`` for one variant. Its own name gives it its own cache file, which no other process races for."""
+    """``_work`` for one variant. Its own name gives it its own cache file, so variants never race."""
     bound = {f"_stage_{number}": function for number, function in enumerate(KERNELS[variant.kernel])}
     bound["_WEIGHT"] = _EXAMPLES[variant.weight_dtype]
     bound["_STATE"] = _EXAMPLES[variant.state_dtype or torch.float32]

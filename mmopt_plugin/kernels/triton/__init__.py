@@ -1,0 +1,1 @@
+"""Fused GPU kernels, in Triton. They follow the CPU kernels stage for stage."""

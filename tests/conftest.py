@@ -1,0 +1,48 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must run where only torch, Triton, NumPy and pytest are installed."""
+    tests = Path(__file__).parent
+    if config.option.markexpr == "gpu" and collection_path.parent == tests:
+        return collection_path.name != "optim" or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_triton_interpreter():
+    """It patches Triton's whole language again on every call of a helper, which is 2/3 of its time."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once_per_launch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+        return None
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once_per_launch)
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield

@@ -1,0 +1,132 @@
+"""The CPU kernels as guests in someone else's process: threads, forks, memory and the disk cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from optimizer_cases import BY_NAME, REFERENCE, Backend, Run, assert_moved_alike, assert_same_bits, every_case
+
+import mmopt_plugin
+
+CPU = Backend("cpu")
+LARGE = [(1300, 260), (300_001,), (7,)]  # several tiles each, and the last tile short
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@every_case
+def test_any_number_of_threads_gives_the_same_bits(case, threads):
+    runs = []
+    for count in (1, 2, 5):
+        threads(count)
+        runs.append(Run(case, CPU, LARGE, torch.bfloat16).steps(2))
+        assert torch.get_num_threads() == count
+    assert any(thread.name.startswith("mmopt_plugin") for thread in threading.enumerate())
+    for run in runs[1:]:
+        assert_same_bits(run.params, runs[0].params)
+        assert_same_bits(run.state_tensors(), runs[0].state_tensors())
+    expected = Run(case, REFERENCE, LARGE, torch.bfloat16).steps(2)
+    assert_moved_alike(runs[0].params, expected.params, expected.start, 2e-2)
+
+
+@every_case
+def test_a_step_allocates_no_full_size_temporary(case):
+    run = Run(case, CPU, LARGE[:1]).steps(1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run.optimizer.step()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert 0 < allocated < 1000
+
+
+@every_case
+def test_kernels_touch_nothing_beside_their_tensors(case):
+    arena = torch.full((3, 9 * 41 + 64), float("nan"))
+    param, grad = (row[32:-32].view(9, 41).fill_(1.0) for row in arena[:2])
+    run = Run(case, CPU, params=[param])
+    param.grad = grad
+    run.optimizer.step()
+    assert run.optimizer.nonfinite_count == 0 and (param < 1).all()
+    assert arena.isnan().sum() == arena.numel() - 2 * param.numel()
+
+
+def _step_in_a_worker(_):
+    torch.set_num_threads(2)
+    param = torch.from_numpy(
+        torch.zeros(1).numpy().repeat(1 << 20)
+    )  # torch's own threads do not survive a fork
+    param.grad = torch.from_numpy(param.numpy() + 1)
+    optimizer = mmopt_plugin.PytorchLARS([param], lr=1.0)
+    optimizer.step()
+    return float(param.numpy().max())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_forked_data_workers_run_after_a_step_and_can_step(threads):
+    threads(2)
+    Run(BY_NAME["LARS"], CPU, LARGE).steps(1)
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=_step_in_a_worker, timeout=60, multiprocessing_context="fork"
+    )
+    assert list(loader) == [-1.0]
+
+
+def step_in_a_new_process(folder, prelude="", **environment):
+    script = f"""
+import sys; sys.modules.update(mmengine=None, mmcv=None); {prelude}
+import torch, mmopt_plugin
+assert sys.modules.get("numba") is None
+param = torch.zeros(3); param.grad = torch.ones(3)
+mmopt_plugin.Lion([param], lr=0.5, backend={environment.pop("backend", "auto")!r}).step()
+print(param.tolist())
+"""
+    environment = {**{k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}, **environment}
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+@pytest.fixture
+def install(tmp_path):
+    package = Path(mmopt_plugin.__file__).parent
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+def test_the_disk_cache_is_used_until_any_kernel_source_changes(install):
+    outputs = [step_in_a_new_process(install, NUMBA_DEBUG_CACHE="1").stdout for _ in range(2)]
+    with (install / "mmopt_plugin/kernels/cpu/memory.py").open("a") as source:
+        source.write("# an upgrade\n")
+    outputs.append(step_in_a_new_process(install, NUMBA_DEBUG_CACHE="1").stdout)
+    assert ["data loaded" in output for output in outputs] == [False, True, False]
+    assert all("[-0.5, -0.5, -0.5]" in output for output in outputs)
+
+
+def test_an_install_with_nowhere_to_write_still_steps(install):
+    """A file in each cache folder's place stops root too, where permissions would not."""
+    blocked = install / "mmopt_plugin/kernels/cpu/__pycache__"
+    blocked.touch()
+    result = step_in_a_new_process(install, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
+    assert "[-0.5, -0.5, -0.5]" in result.stdout
+    assert "NUMBA_CACHE_DIR" in result.stdout + result.stderr
+
+
+def test_without_numba_auto_warns_and_a_named_back_end_fails(install):
+    automatic = step_in_a_new_process(install, "sys.modules['numba'] = None")
+    assert "[-0.5, -0.5, -0.5]" in automatic.stdout and "Numba cannot be imported" in automatic.stderr
+    named = step_in_a_new_process(install, "sys.modules['numba'] = None", backend="cpu")
+    assert named.returncode and "backend='cpu' cannot run: Numba cannot be imported" in named.stderr

@@ -1,0 +1,79 @@
+"""The documented equations, literally, in float64 NumPy: an oracle that shares nothing with the package.
+
+Each function takes the starting weight and a list of gradients, and returns the final weight.
+"""
+
+import numpy as np
+
+
+def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_threshold=1.0, weight_decay=0.0,
+         factoring="matrix", weight_decouple=True, fixed_decay=False, ams_bound=False):  # fmt: skip
+    shape = p.shape
+    if factoring == "matrix" and shape[2:] == (1, 1):
+        p = p.reshape(shape[:2])
+    factored = p.ndim == 2 or (p.ndim > 2 and factoring == "trailing")
+    averages = dict.fromkeys(["R", "C", "R'", "C'", "v", "m"], 0.0)
+    most = 0.0
+
+    def ema(name, value, beta):
+        averages[name] = beta * averages[name] + (1 - beta) * value
+        return averages[name]
+
+    def outer(names, value, beta):
+        rows = ema(names[0], value.mean(-1, keepdims=True), beta)
+        return rows * ema(names[1], value.mean(-2, keepdims=True), beta) / rows.mean(-2, keepdims=True)
+
+    for g in grads:
+        g = g.reshape(p.shape) + (0 if weight_decouple else weight_decay * p)
+        v = outer("RC", g**2 + eps[0], betas[1]) if factored else ema("v", g**2 + eps[0], betas[1])
+        most = np.maximum(most, v)
+        u = g / np.sqrt(most if ams_bound else v)
+        u = u / max(1, np.sqrt((u**2).mean()) / clip_threshold)
+        m = ema("m", u, betas[0])
+        step = m / np.sqrt(outer(["R'", "C'"], (u - m) ** 2 + eps[1], betas[2])) if factored else m
+        p = p * (1 - weight_decouple * weight_decay * (1 if fixed_decay else lr)) - lr * step
+    return p.reshape(shape)
+
+
+def lion(p, grads, lr, betas=(0.9, 0.99), weight_decay=0.0):
+    m = 0.0
+    for g in grads:
+        p = p * (1 - lr * weight_decay) - lr * np.sign(betas[0] * m + (1 - betas[0]) * g)
+        m = betas[1] * m + (1 - betas[1]) * g
+    return p
+
+
+def cadamw(p, grads, lr, beta=0.965, weight_decay=3e-2):
+    m = 0.0
+    for g in grads:
+        m = beta * m + (1 - beta) * g
+        p = p * (1 - lr * weight_decay) - lr * np.sign(m)
+    return p
+
+
+def dowg(p, grads, r_epsilon, clip=0.5, lr=1.0, weight_decay=0.0, eps=0.0):
+    start, r, v = p, r_epsilon, 0.0
+    for g in grads:
+        g = g if clip is None else g.clip(-clip, clip)
+        r = max(r, np.linalg.norm(p - start))
+        v += r**2 * (g**2).sum()
+        if v > 0:
+            p = p - lr * r**2 / (np.sqrt(v) + eps) * (g + weight_decay * p)
+    return p
+
+
+def lars(p, grads, lr, momentum=0, dampening=0, weight_decay=0, nesterov=False, max_unorm=0.02,
+         percentile_clipping=100):  # fmt: skip
+    m, norms = None, []
+    for g in grads:
+        norms.append(np.linalg.norm(g))
+        g = g * min(1, np.percentile(norms[-100:], percentile_clipping) / norms[-1])
+        d = g + weight_decay * p
+        m = d if m is None or momentum == 0 else momentum * m + (1 - dampening) * d
+        u = d + momentum * m if nesterov else m
+        allowed = max_unorm * np.linalg.norm(p)
+        p = p - lr * (min(1, allowed / np.linalg.norm(u)) if allowed else 1) * u
+    return p
+
+
+BY_ALGORITHM = {"CAME": came, "Lion": lion, "CAdamW": cadamw, "DoWG": dowg, "LARS": lars}

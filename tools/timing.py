@@ -1,0 +1,78 @@
+"""What the benchmarks share: weights to step, interleaved timing, and the memory that a step adds."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], Any]
+
+
+def make_weights(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: str) -> list[Tensor]:
+    params = [torch.empty(shape, dtype=dtype, device=device).normal_(std=0.02) for shape in shapes]
+    for param in params:
+        param.requires_grad_().grad = torch.empty_like(param).normal_(std=1e-3)
+    return params
+
+
+def seconds(step: Step, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def interleave(steps: Mapping[str, Step], rounds: int, device: str) -> dict[str, list[float]]:
+    """Each round times every step once, so that a noisy moment hits all of them alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(2 + rounds):
+        for name, step in steps.items():
+            times[name].append(seconds(step, device))
+    return {name: measured[2:] for name, measured in times.items()}
+
+
+def median_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
+
+
+def added_peak_bytes(step: Step, device: str) -> int | None:
+    """How far a step raises the peak above the memory in use, or None where that cannot be measured."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+
+    def resident(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    with contextlib.suppress(OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)  # or a temporary could hide in memory that was freed earlier
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = resident("VmRSS")
+        step()
+        return max(resident("VmHWM") - before, 0)
+    return None
+
+
+def describe_machine(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
