@@ -27,6 +27,7 @@ import diffusers
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import MultipleLocator
 from tqdm import tqdm
 
 from mmopt_plugin.mm.config_file import read_config
@@ -46,21 +47,22 @@ EVALUATION_SEED = 1000
 YARDSTICK = "CAMEWrapper"
 # name: the config under configs/digits/, and the middle of the grid
 OPTIMIZERS = {
-    "AdamW": ("sana_adamw", 3e-3),
+    "AdamW": ("sana_adamw", 1e-2),
     "CAMEWrapper": ("sana_came", 1e-3),
     "CAME8BitWrapper": ("sana_came8bit", 1e-3),
     "CAME": ("sana_came_trailing", 1e-3),
-    "Lion": ("sana_lion", 1e-3),
-    "Lion8bit": ("sana_lion8bit", 1e-3),
+    "Lion": ("sana_lion", 3e-3),
+    "Lion8bit": ("sana_lion8bit", 3e-3),
     "CAdamW": ("sana_cadamw", 1e-3),
     "DoWG": ("sana_dowg", 1.0),
     "DoWG8bit": ("sana_dowg8bit", 1.0),
-    "LARS": ("sana_lars", 0.3),
-    "LARS8bit": ("sana_lars8bit", 0.3),
-    "LARS32bit": ("sana_lars32bit", 0.3),
-    "PytorchLARS": ("sana_pytorch_lars", 0.3),
+    "LARS": ("sana_lars", 1.0),
+    "LARS8bit": ("sana_lars8bit", 1.0),
+    "LARS32bit": ("sana_lars32bit", 1.0),
+    "PytorchLARS": ("sana_pytorch_lars", 1.0),
 }
-GRID = (1 / 3, 1, 3)
+GRID_RATIO = 3
+GRID_EXTENSIONS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,13 +197,12 @@ def table(title: str, groups: Groups, yardstick: list[Outcome]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def grid_table(grid: Mapping[tuple[str, float], list[Outcome]], best: Mapping[str, Setting]) -> str:
+def grid_table(grids: Mapping[str, Mapping[float, float]]) -> str:
     lines = ["## The lr grid, on the first seed\n", "| | lr: loss | best lr |", "|---|---|---|"]
-    for name, setting in best.items():
-        losses = {lr: mean_loss(outcomes) for (optimizer, lr), outcomes in grid.items() if optimizer == name}
-        edge = " (at the grid's edge)" if setting.lr in (min(losses), max(losses)) else ""
-        cells = ", ".join(f"{lr:.2g}: {loss:.4f}" for lr, loss in losses.items())
-        lines.append(f"| {name} | {cells} | {setting.lr:.2g}{edge} |")
+    for name, losses in grids.items():
+        edge = " (at the grid's edge)" if best_lr(losses) in (min(losses), max(losses)) else ""
+        cells = ", ".join(f"{lr:g}: {loss:.4f}" for lr, loss in losses.items())
+        lines.append(f"| {name} | {cells} | {best_lr(losses):g}{edge} |")
     return "\n".join(lines) + "\n"
 
 
@@ -212,7 +213,8 @@ def draw_curves(axes: Any, groups: Groups) -> None:
             smooth = running_mean(mean, max(len(mean) // 12, 1))
             axes.plot(range(1, len(mean) + 1), smooth, label=label, **_style(index))
     axes.set(xlabel="optimizer update", ylabel="training loss (running mean, over seeds)", yscale="log")
-    axes.yaxis.set_minor_formatter("{x:.1f}")
+    axes.yaxis.set_major_locator(MultipleLocator(0.1))
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:.1f}")
     axes.legend(fontsize=8, ncols=2)
 
@@ -247,15 +249,30 @@ def _spread(outcomes: list[Outcome]) -> list[list[float]]:
     return [[max(mean - min(losses), 0)], [max(max(losses) - mean, 0)]]
 
 
+def search_lrs(experiments: Experiments, names: list[str], steps: int) -> dict[str, dict[float, float]]:
+    """Each optimizer's loss by lr on the first seed. A grid whose best is at an edge grows that way."""
+    lrs = {name: {_rounded(OPTIMIZERS[name][1] * GRID_RATIO**k) for k in (-1, 0, 1)} for name in names}
+    for _ in range(1 + GRID_EXTENSIONS):
+        settings = {(name, lr): Setting(name, lr, steps) for name in names for lr in lrs[name]}
+        outcomes = experiments.outcomes("lr grid", settings, seeds=1)
+        grids = {name: {lr: mean_loss(outcomes[name, lr]) for lr in sorted(lrs[name])} for name in names}
+        for name, losses in grids.items():
+            lrs[name] |= {_rounded(best_lr(losses) * GRID_RATIO**k) for k in (-1, 1)}
+    return grids
+
+
+def best_lr(losses: Mapping[float, float]) -> float:
+    return min(losses, key=losses.__getitem__)
+
+
+def _rounded(lr: float) -> float:
+    """To 1 or 3 times a power of ten."""
+    return float(f"{10 ** (round(2 * math.log10(lr)) / 2):.0e}")
+
+
 def compare(experiments: Experiments, names: list[str], steps: int, seeds: int, work_dir: Path) -> str:
-    candidates = {
-        (name, lr): Setting(name, lr, steps)
-        for name in names
-        for lr in (OPTIMIZERS[name][1] * k for k in GRID)
-    }
-    grid = experiments.outcomes("lr grid", candidates, seeds=1)
-    ranked = sorted(grid, key=lambda key: mean_loss(grid[key]))
-    best = {name: next(candidates[key] for key in ranked if key[0] == name) for name in names}
+    grids = search_lrs(experiments, names, steps)
+    best = {name: Setting(name, best_lr(losses), steps) for name, losses in grids.items()}
     optimizers = experiments.outcomes("other seeds", best, seeds)
 
     came = best[YARDSTICK]
@@ -266,7 +283,9 @@ def compare(experiments: Experiments, names: list[str], steps: int, seeds: int, 
     }
     precisions = experiments.outcomes("bf16 weights", settings, seeds)
     settings = {f"batch {BATCH_SIZE}": came} | {
-        f"{factor}x batch, {rule or 'no'} scaling": dataclasses.replace(came, batch_factor=factor, rule=rule)
+        f"{factor}x batch ({steps // factor} updates), {rule or 'no'} scaling": dataclasses.replace(
+            came, batch_factor=factor, rule=rule
+        )
         for factor in (4, 16)
         for rule in (None, "sqrt", "linear")
     }
@@ -292,7 +311,7 @@ def compare(experiments: Experiments, names: list[str], steps: int, seeds: int, 
             table("Each optimizer at its best lr", optimizers, optimizers[YARDSTICK]),
             table(f"{YARDSTICK} by the weights' dtype", precisions, optimizers[YARDSTICK]),
             table(f"{YARDSTICK} on the same samples in larger batches", batches, optimizers[YARDSTICK]),
-            grid_table(grid, best),
+            grid_table(grids),
         ]
     )
 

@@ -1,3 +1,3 @@
 _base_ = ["../_base_/digits.py", "../_base_/models/sana_tiny.py", "../_base_/optimizers/cadamw.py"]
 
-optimizer = dict(lr=3e-4)
+optimizer = dict(lr=1e-3)

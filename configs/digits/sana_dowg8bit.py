@@ -1,3 +1,4 @@
 _base_ = ["../_base_/digits.py", "../_base_/models/sana_tiny.py", "../_base_/optimizers/dowg8bit.py"]
 
-lr_schedule_args = dict(num_warmup_steps=0)  # its steps start tiny by themselves
+optimizer = dict(lr=0.5, r_epsilon=1e-3, min_8bit_size=1024)
+lr_schedule_args = dict(num_warmup_steps=0)  # its steps start small by themselves
