@@ -42,6 +42,7 @@ class FusedOptimizer(Optimizer):
     _algorithm: ClassVar[str]  # classes of one algorithm load each other's checkpoints
     _checks: ClassVar[Mapping[str, checks.Check]]
     _structural_keys: ClassVar[tuple[str, ...]] = COMMON_STRUCTURE  # the settings that `_rule` reads
+    _probe_settings: ClassVar[Group] = {}  # for the first-use check, where a user's might be ill-conditioned
     _needs_whole_tensors: ClassVar[bool] = True
     _pickled: ClassVar[tuple[str, ...]] = ("_nonfinite", "_already_said", "_had_matrices")
     _plan: Plan | None

@@ -35,6 +35,7 @@ class CAdamW(FusedOptimizer):
     _algorithm = "CAdamW"
     _checks: ClassVar = {**COMMON_CHECKS, "beta": checks.beta, "eps": checks.non_negative}
     _structural_keys = (*COMMON_STRUCTURE, "eps")
+    _probe_settings: ClassVar = dict(beta=0.9, eps=1e-8)
 
     def __init__(
         self,

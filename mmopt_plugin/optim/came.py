@@ -36,6 +36,7 @@ class _CAME(FusedOptimizer):
         "ams_bound": checks.flag,
     }
     _structural_keys = (*COMMON_STRUCTURE, "factoring", "weight_decouple", "ams_bound")
+    _probe_settings: ClassVar = dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0)
     _quantised: ClassVar[bool] = False
 
     def _rule(self, shape: Shape, group: Group, state: Mapping[str, Any]) -> Rule:

@@ -65,6 +65,7 @@ class _DoWG(FusedOptimizer):
         "clip": checks.optional(checks.positive),
         "eps": checks.non_negative,
     }
+    _probe_settings: ClassVar = dict(r_epsilon=100.0, clip=0.5, eps=1e-6)
     _pickled = (*FusedOptimizer._pickled, "_step_sizes")
     _quantised: ClassVar[bool] = False
 

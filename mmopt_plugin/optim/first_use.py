@@ -46,7 +46,7 @@ def _failure(
 ) -> str | None:
     # Large steps, so that errors show in bf16 too, and blocks that end inside a row.
     quantised = variant.state_dtype == torch.int8
-    probe = {**group, "lr": 0.05, "r_epsilon": 20.0, "max_unorm": 0.9, "block_size": 272}
+    probe = {**group, "lr": 0.05, "weight_decay": 0.1, "block_size": 272, **optimizer._probe_settings}
     probe["min_8bit_size"] = 0 if quantised else 1 << 62
     expected = _probe(optimizer, variant, device, probe, "reference")
     try:

@@ -88,6 +88,7 @@ class _LARS(FusedOptimizer):
         "max_unorm": checks.non_negative,
     }
     _structural_keys = (*COMMON_STRUCTURE, "optim_bits", "percentile_clipping")
+    _probe_settings: ClassVar = dict(dampening=0.1, nesterov=True, max_unorm=0.9)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         args = defaults.pop("args", None)

@@ -43,6 +43,7 @@ def lion_rule(shape: Shape, code: Code | None) -> Rule:
 class _Lion(FusedOptimizer):
     _algorithm = "Lion"
     _checks: ClassVar = {**COMMON_CHECKS, **checks.BLOCKS, "betas": checks.tuple_of(2, checks.beta)}
+    _probe_settings: ClassVar = dict(betas=(0.7, 0.9))
 
     def _hyperparameters(self, group: Group, lr: float | Tensor) -> Hyperparameters:
         beta1, beta2 = group["betas"]

@@ -156,3 +156,14 @@ def test_a_tensor_with_more_than_2_to_the_31_elements(name):
     param.grad = row.detach().expand_as(param).contiguous()
     BY_NAME[name].cls([param], lr=0.01, stochastic_rounding=False).step()
     assert param[0].any() and torch.equal(param[0], param[-1])
+
+
+@on_triton
+def test_an_old_triton_is_named_as_the_cause(backend, unverified, monkeypatch):
+    monkeypatch.setattr(batch.triton, "__version__", "3.0.0")
+    monkeypatch.setattr(kernels, "_import_failure", kernels._import_failure.__wrapped__)
+    for name in ("mmopt_plugin.kernels.triton", batch.__name__):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.warns(UserWarning, match=r"need Triton 3\.6 or later, and this is 3\.0\.0"):
+        run = Run(BY_NAME["Lion"], Backend("auto", backend.device)).steps(1)
+    assert_same_bits(run.params, Run(BY_NAME["Lion"], Backend("reference", backend.device)).steps(1).params)
