@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 from training import tiny_pipelines
-from training.helpers import arguments, assert_same_run, checkpoint, fork, launch, refusal, summary, train
+from training.helpers import arguments, assert_same_run, checkpoint, fork, launch, refusal, train
 
 from mmopt_plugin.mm.config_file import read_config
 from mmopt_plugin.training.batches import Progress, UpdateBatches
@@ -245,7 +245,9 @@ def test_two_processes_share_the_encoding_and_fine_tune_with_fsdp(pipelines, pho
     sharded = {**options, "train_batch_size": 2, "use_fsdp": True, "num_workers": 1}
     result = launch(tmp_path / "two", sharded, cfg=cfg, processes=2)
     assert result.returncode == 0, result.stdout
-    assert summary(tmp_path / "two") == pytest.approx(summary(tmp_path / "one"), rel=1e-3)
+    two, one = (checkpoint(tmp_path / name, 4)["losses"] for name in ("two", "one"))
+    torch.testing.assert_close(two, one, rtol=1e-3, atol=0)
+    assert (tmp_path / "two/samples.png").exists()
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(cfg, options, tmp_path):
         pytest.param("torch", "torch.save", 1, [], marks=pytest.mark.slow),
         pytest.param("torch", "torch.nn.utils.clip_grad_norm_", 5, ["iter_3.pth"], marks=pytest.mark.slow),
         pytest.param(
-            "diffusers", "diffusers.ModelMixin.save_config", 1, ["iter_6.pth"], marks=pytest.mark.slow
+            "diffusers", "diffusers.ConfigMixin.save_config", 1, ["iter_6.pth"], marks=pytest.mark.slow
         ),
     ],
 )
