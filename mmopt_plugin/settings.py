@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+# mmengine and mmcv leave it in a config wherever no base had anything to delete.
+DELETE_KEY = "_delete_"
+
 
 class ConfigError(ValueError):
     """A mistake in the user's settings or files. The message names the key and stands without a traceback."""
@@ -39,11 +42,11 @@ def reject_near_misses(where: str, given: Iterable[Any], valid: Iterable[str]) -
 
 
 def as_dict(key: str, value: Any) -> dict[Any, Any]:
-    """A new dict from any mapping or ``Config``; ``None`` gives an empty one."""
+    """A new dict from any mapping or ``Config``, without ``_delete_``; ``None`` gives an empty one."""
     if value is None:
         return {}
     if isinstance(value, Mapping) or hasattr(value, "_cfg_dict"):
-        return dict(value.items())
+        return {name: item for name, item in value.items() if name != DELETE_KEY}
     raise ConfigError(f"{key} must be a dict of settings, got {value!r}.")
 
 

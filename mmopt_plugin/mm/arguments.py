@@ -80,6 +80,12 @@ class Signature:
         return types
 
 
+def from_text(key: str, value: Any) -> Any:
+    """With no signature to go by: text that spells a number, a truth value or a list of them becomes that."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return _convert(key, value, set()) if any(isinstance(item, str) for item in items) else value
+
+
 def _convert(key: str, value: Any, types: set[str]) -> Any:
     is_text = isinstance(value, str)
     if is_text and types & {"str", "literal"}:

@@ -10,6 +10,7 @@ import ast
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import io
 import os
 import traceback
@@ -26,11 +27,22 @@ from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.fileio.handlers import file_handlers
 
 from mmopt_plugin.mm.data_formats import parse_json, parse_yaml
-from mmopt_plugin.settings import ConfigError, as_bool, as_dict, reject_unknown
+from mmopt_plugin.settings import DELETE_KEY, ConfigError, as_bool, as_dict, reject_unknown
 from mmopt_plugin.text_files import read_text
 
 _PARSERS = {"yaml": parse_yaml, "yml": parse_yaml, "json": parse_json}
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
+# Besides the arguments of Runner itself.
+_READ_FROM_RUNNER_CFG = (
+    "activation_checkpointing",
+    "auto_lr",
+    "compile",
+    "custom_imports",
+    "find_unused_parameters",
+    "model_wrapper_cfg",
+    "runner_type",
+    "sync_bn",
+)
 
 
 def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None = None) -> Config:
@@ -44,7 +56,10 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
         config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         _lift_train_section(config._cfg_dict, _assigned_names(filename))  # for the pure-Python style
     for key, value in (overrides or {}).items():
+        if _is_runner_config(config._cfg_dict):
+            _refuse_idle_override(config._cfg_dict, key)
         _override(config._cfg_dict, key, value)
+    _drop_delete_keys(config._cfg_dict)
     _import_custom_modules(config.get("custom_imports"))
     return config
 
@@ -168,10 +183,13 @@ def _assigned_names(filename: str) -> set[str]:
     return {target.id for target in targets if isinstance(target, ast.Name)}
 
 
+def _is_runner_config(settings: dict[str, Any]) -> bool:
+    return "optim_wrapper" in settings or "train_dataloader" in settings
+
+
 def _lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[str]) -> None:
     section = settings.get("train")
-    is_runner_config = "optim_wrapper" in settings or "train_dataloader" in settings
-    if not isinstance(section, dict) or "type" in section or is_runner_config:
+    if not isinstance(section, dict) or "type" in section or _is_runner_config(settings):
         return
     for key in section:
         if key in set_in_this_file and key in settings and settings[key] != section[key]:
@@ -181,6 +199,26 @@ def _lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[s
     for key, value in section.items():
         merge = key in inherited and isinstance(value, dict)
         settings[key] = Config._merge_a_into_b({key: value}, inherited)[key] if merge else value
+
+
+def _drop_delete_keys(node: Any) -> None:
+    # dict's own methods, because a pure-Python config's would import what its values name.
+    if isinstance(node, dict):
+        dict.pop(node, DELETE_KEY, None)
+        node = list(dict.values(node))
+    for child in node if isinstance(node, list | tuple) else ():
+        _drop_delete_keys(child)
+
+
+def _refuse_idle_override(settings: dict[str, Any], dotted_key: str) -> None:
+    """A Runner passes over the keys that it does not know, so the run would go ahead unchanged."""
+    from mmengine.runner import Runner  # slow to import
+
+    key = dotted_key.partition(".")[0]
+    if key == "optimizer":
+        raise ConfigError(f"--cfg-options {dotted_key}: a Runner reads optim_wrapper.{dotted_key} instead.")
+    valid = {*settings, *inspect.signature(Runner).parameters, *_READ_FROM_RUNNER_CFG}
+    reject_unknown("--cfg-options", [key], valid)
 
 
 def _override(settings: dict[str, Any], dotted_key: str, value: Any) -> None:

@@ -46,12 +46,15 @@ def registry_of(host: Host, kind: Kind) -> Any:
 
 def host_of(config: Any) -> Host | None:
     """The library whose ``Config`` or ``ConfigDict`` this is."""
-    package = type(config).__module__.partition(".")[0]
-    return next((host for host in _REGISTRIES if host == package), None)
+    return next((host for host in _REGISTRIES if host == package_of(type(config))), None)
+
+
+def package_of(entry: Any) -> str:
+    return getattr(entry, "__module__", "").partition(".")[0]
 
 
 def is_ours(entry: Any) -> bool:
-    return getattr(entry, "__module__", "").partition(".")[0] == SCOPE
+    return package_of(entry) == SCOPE
 
 
 def look_up(
@@ -96,7 +99,7 @@ def find_optimizer(key: str, name: Any, host: Host | None = None, scope: str | N
 
 def _with_our_zero(cls: Any) -> Any:
     """mmengine's ZeRO knows only torch's optimizers and cannot be saved by a Runner; ours has its keys."""
-    is_mmengines = getattr(cls, "__module__", "").startswith("mmengine.") and cls.__name__ == ZERO
+    is_mmengines = package_of(cls) == "mmengine" and cls.__name__ == ZERO
     return _our_zero() if is_mmengines else cls
 
 

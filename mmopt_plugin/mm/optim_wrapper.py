@@ -39,8 +39,7 @@ def wrappers_of(runner: Any) -> dict[str, Any]:
 
 def read_wrapper_settings(wrapper_cfg: dict[str, Any]) -> dict[str, Any]:
     """The keys of ``optim_wrapper`` that are the wrapper's own, converted and checked."""
-    given = dict(wrapper_cfg)
-    given.pop("_delete_", None)
+    given = as_dict("optim_wrapper", wrapper_cfg)
     naming = {"type": given.pop("type", "OptimWrapper")}
     if "_scope_" in given:
         naming["_scope_"] = given.pop("_scope_")
@@ -66,7 +65,6 @@ def read_wrapper_settings(wrapper_cfg: dict[str, Any]) -> dict[str, Any]:
 def _read_clip_grad(clip_grad: Any) -> dict[str, Any]:
     where = "optim_wrapper.clip_grad"
     settings = as_dict(where, clip_grad)
-    settings.pop("_delete_", None)
     kind = settings["type"] = as_choice(f"{where}.type", settings.get("type", "norm"), _CLIP_ARGUMENTS)
     reject_unknown(where, settings, ("type", *_CLIP_ARGUMENTS[kind]))
     limit = _CLIP_ARGUMENTS[kind][0]
@@ -75,4 +73,8 @@ def _read_clip_grad(clip_grad: Any) -> dict[str, Any]:
     for name in settings.keys() & {limit, "norm_type"}:
         is_infinite = str(settings[name]).strip().lower() == "inf"
         settings[name] = math.inf if is_infinite else as_float(f"{where}.{name}", settings[name])
+    if settings[limit] <= 0:  # torch would zero the gradient, or reverse it
+        raise ConfigError(
+            f"{where}.{limit} must be positive, got {settings[limit]:g}. clip_grad=None turns clipping off."
+        )
     return settings

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from mmopt_plugin.mm.arguments import Signature
-from mmopt_plugin.mm.hosts import ZERO, Host, find_optimizer, is_ours
+from mmopt_plugin.mm.hosts import SCOPE, ZERO, Host, find_optimizer, is_ours, package_of
 from mmopt_plugin.settings import ConfigError, as_bool, as_dict, reject_near_misses
 
 _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
@@ -23,7 +24,6 @@ class OptimizerSpec:
     @classmethod
     def from_config(cls, optimizer_cfg: Any, host: Host | None) -> OptimizerSpec:
         given = as_dict("optimizer", optimizer_cfg)
-        given.pop("_delete_", None)  # mmengine leaves it behind where there was nothing to delete
         scope = given.pop("_scope_", None)
         if "type" not in given:
             reject_near_misses("optimizer", given, ["type"])
@@ -46,6 +46,8 @@ class OptimizerSpec:
 
         signature = Signature(inner_class)
         arguments = signature.read("optimizer", given, also_valid=_BUILDER_KEYS)
+        if package_of(inner_class) in ("torch", "came_pytorch"):
+            _check_lengths(inner_class, signature, arguments)
         return cls(optimizer_class, {**zero_arguments, **arguments}, signature)
 
     @property
@@ -56,6 +58,11 @@ class OptimizerSpec:
             for name in ("lr", "weight_decay")
         }
         return {name: value for name, value in values.items() if value is not None}
+
+    def try_out(self) -> None:
+        """Have a bad value named now, where someone else's constructor will build the optimizer later."""
+        if package_of(self.cls) in (SCOPE, "torch", "came_pytorch") and self.cls.__name__ != ZERO:
+            self.build([{"params": [torch.zeros(2, 2, requires_grad=True)]}])
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
         """``groups`` must not share a parameter."""
@@ -70,6 +77,17 @@ class OptimizerSpec:
             # Other people's messages do not always name the argument.
             given = "" if is_ours(self.cls) else f" (given {self.arguments})"
             raise ConfigError(f"optimizer: {name}: {error}{given}") from error
+
+
+def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -> None:
+    """AdamW takes CAME's three betas, as CAMEUpstream takes AdamW's two, and fails only at its first step."""
+    for name, value in arguments.items():
+        default = getattr(signature.parameters.get(name), "default", None)
+        if isinstance(default, tuple) and not (isinstance(value, tuple) and len(value) == len(default)):
+            raise ConfigError(
+                f"optimizer.{name}: {cls.__name__} takes {len(default)} values, as in {default}, "
+                f"got {value!r}."
+            )
 
 
 def _build_in_linear_time(cls: Any, groups: list[dict[str, Any]], arguments: dict[str, Any]) -> Optimizer:

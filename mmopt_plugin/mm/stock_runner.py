@@ -21,14 +21,24 @@ from mmengine.registry import MODELS, RUNNERS, DefaultScope, Registry
 from mmengine.runner import Runner, find_latest_checkpoint
 
 from mmopt_plugin.lr.scaling import ScalingRule
+from mmopt_plugin.mm.arguments import from_text
 from mmopt_plugin.mm.builder import describe_groups
 from mmopt_plugin.mm.optim_wrapper import read_wrapper_settings
 from mmopt_plugin.mm.optimizer_spec import OptimizerSpec
+from mmopt_plugin.paramwise.rules import Rules
 from mmopt_plugin.settings import ConfigError, as_dict, as_int, did_you_mean, reject_near_misses
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
 _OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")
 _CONSTRUCTOR_KEYS = ("optimizer", "constructor", "paramwise_cfg")
+_NUMERIC_SECTIONS = (
+    "train_dataloader",
+    "val_dataloader",
+    "train_cfg",
+    "param_scheduler",
+    "randomness",
+    "auto_scale_lr",
+)
 
 
 def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
@@ -41,6 +51,7 @@ def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
         if cfg.get(key) is None:
             raise ConfigError(f"{key} is missing. A Runner config needs {', '.join(_REQUIRED_KEYS)}.")
 
+    _convert_runner_settings(cfg)
     if not dry_run:
         _refuse_what_mmengine_crashes_on(cfg)
 
@@ -62,9 +73,22 @@ def _is_variant_of(key: str, names: list[str]) -> bool:
     return any(key.startswith(f"{name}_") or key.endswith(f"_{name}") for name in names)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _convert_runner_settings(cfg: Config) -> None:
+    """mmengine's own settings only: what text means to a model or a dataset is theirs to say."""
+    for key in _NUMERIC_SECTIONS:
+        for section in _as_list(cfg.get(key)):
+            for name, value in as_dict(key, section).items():
+                # Only what changes: a pure-Python config cannot save a class that was written back.
+                if (converted := from_text(f"{key}.{name}", value)) is not value:
+                    section[name] = converted
+
+
 def _refuse_what_mmengine_crashes_on(cfg: Config) -> None:
-    schedulers = cfg.get("param_scheduler") or []
-    for scheduler in schedulers if isinstance(schedulers, list | tuple) else [schedulers]:
+    for scheduler in _as_list(cfg.get("param_scheduler")):
         settings = as_dict("param_scheduler", scheduler)
         if _name_of(settings.get("type")) == "LinearLR" and settings.get("start_factor") == 0:
             raise ConfigError("param_scheduler: LinearLR divides by start_factor, so use 1e-6 rather than 0.")
@@ -78,9 +102,15 @@ def _convert_optimizer_settings(optim_wrapper: Any) -> None:
     if "optimizer" not in as_dict("optim_wrapper", optim_wrapper):
         reject_near_misses("optim_wrapper", optim_wrapper, ["optimizer"])
         return  # several optimizers, in a layout that only their own constructor knows
+    if optim_wrapper.get("constructor") is None:
+        optim_wrapper.pop("constructor", None)
     if _name_of(optim_wrapper.get("constructor", "")) not in ("", "DefaultOptimWrapperConstructor"):
         return
     spec = OptimizerSpec.from_config(optim_wrapper["optimizer"], "mmengine")
+    spec.try_out()
+    if options := optim_wrapper.get("paramwise_cfg"):
+        rules = Rules(options, spec.base_values, False, spec.signature.read_group_fields)
+        options.update(rules.as_config())
     optim_wrapper["optimizer"].update(
         {key: spec.arguments[key] for key in spec.arguments if key != "optimizer_type"}
     )
@@ -92,7 +122,7 @@ def _convert_optimizer_settings(optim_wrapper: Any) -> None:
 
 def _add_hooks(cfg: Config) -> ScalingRule | None:
     """``auto_lr`` is replaced by its hook, so the config saved in the work dir scales once too."""
-    hooks = list(cfg.get("custom_hooks") or [])
+    hooks = _as_list(cfg.get("custom_hooks"))
     by_name = {_name_of(hook.get("type")): hook for hook in hooks if isinstance(hook, dict)}
     scaling = None
     if (auto_lr := cfg.pop("auto_lr", None)) not in (None, False, {}):
@@ -114,12 +144,11 @@ def _add_hooks(cfg: Config) -> ScalingRule | None:
 
 
 def _choose_checkpoint(cfg: Config, resume: bool) -> None:
-    cfg.work_dir = cfg.get("work_dir") or f"work_dirs/{Path(cfg.filename or 'run').stem}"
-    latest = find_latest_checkpoint(cfg.work_dir) if Path(cfg.work_dir, "last_checkpoint").exists() else None
-    if latest and resume:
-        # The record holds a full path, which is stale if the folder was moved or copied.
-        beside = Path(cfg.work_dir, Path(latest).name)
-        cfg.load_from, cfg.resume = str(beside) if beside.exists() else latest, True
+    work_dir = cfg.get("work_dir") or f"work_dirs/{Path(cfg.filename or 'run').stem}"
+    cfg.work_dir = os.path.expanduser(str(work_dir))
+    latest = _latest_checkpoint(Path(cfg.work_dir))
+    if latest and (resume or (cfg.get("resume") and not cfg.get("load_from"))):
+        cfg.load_from, cfg.resume = str(latest), True
     elif latest and not cfg.get("resume"):
         raise ConfigError(
             f"work_dir: {cfg.work_dir} holds another run's checkpoints. Continue it with --resume, or "
@@ -127,6 +156,17 @@ def _choose_checkpoint(cfg: Config, resume: bool) -> None:
         )
     elif resume and not cfg.get("load_from"):
         cfg.resume = True
+
+
+def _latest_checkpoint(work_dir: Path) -> Path | None:
+    if (work_dir / "last_checkpoint").exists() and (recorded := find_latest_checkpoint(str(work_dir))):
+        # The record holds a full path, which is stale if the folder was moved or copied.
+        beside = work_dir / Path(recorded).name
+        return beside if beside.exists() else Path(recorded)
+    # People copy checkpoints without the record.
+    matches = (re.fullmatch(r"(?:epoch|iter)_(\d+)\.pth", path.name) for path in work_dir.glob("*.pth"))
+    newest = max(filter(None, matches), key=lambda match: int(match[1]), default=None)
+    return work_dir / newest[0] if newest else None
 
 
 def _dry_run_report(cfg: Config, scaling: ScalingRule | None) -> str:

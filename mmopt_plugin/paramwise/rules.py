@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ MULTIPLIERS = (
     "dcn_offset_lr_mult",
 )
 _MULTIPLIED_FIELD = {"lr_mult": "lr", "decay_mult": "weight_decay"}
+# Other spellings of these two, such as weight_decay_mult, which would be copied into the group unread.
+_MISNAMED = {
+    "lr_mult": re.compile(r"(lr|learning_?rate)_?mul", re.IGNORECASE),
+    "decay_mult": re.compile(r"(wd|(weight_?)?decay)_?mul", re.IGNORECASE),
+}
 
 # Takes a config path and a dict of optimizer arguments, and returns them converted and checked.
 ReadArguments = Callable[[str, dict[str, Any]], dict[str, Any]]
@@ -78,6 +84,15 @@ class Rules:
         if longest_key_wins:
             self.custom_keys.sort(key=lambda k: (-len(k.module_path + k.substring), str(k.key)))
             self.custom_keys.reverse()
+
+    def as_config(self) -> dict[str, Any]:
+        """The options with their values converted, for a constructor that takes numbers only."""
+        option_of = {field: name for name, field in _MULTIPLIED_FIELD.items()}
+        custom_keys = {
+            custom.key: {**custom.values, **{option_of[f]: value for f, value in custom.multipliers.items()}}
+            for custom in self.custom_keys
+        }
+        return {**self.multipliers, "custom_keys": custom_keys}
 
     def assign(self, model: nn.Module) -> list[Assignment]:
         exempt = declared_without_decay(model)
@@ -155,6 +170,10 @@ def _read_custom_key(key: Any, entry: Any, read_arguments: ReadArguments) -> Cus
         raise ConfigError(f"{where}: a key must be a string, in quotes, or a (module path, substring) pair.")
     values = as_dict(where, entry)
     reject_near_misses(where, values, _MULTIPLIED_FIELD)
+    for given in values:
+        for name, spelling in _MISNAMED.items():
+            if given != name and spelling.match(str(given)):
+                raise ConfigError(f"{where}: unknown key {given!r}. Did you mean {name!r}?")
     if "params" in values:
         raise ConfigError(f"{where}: 'params' cannot be set; the key chooses the parameters.")
     multipliers = {

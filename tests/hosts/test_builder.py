@@ -187,3 +187,28 @@ def test_mistakes_in_optim_wrapper(mistake, message):
     cfg = dict(optimizer=dict(type="SGD", lr=1), constructor="ParamwiseConstructor")
     with pytest.raises(ConfigError, match=message):
         build_optim_wrapper(nn.Linear(2, 2), {**cfg, **mistake})
+
+
+@pytest.mark.parametrize(
+    ("cfg", "message"),
+    [
+        (dict(type="AdamW", betas=(0.9, 0.999, 0.9999)), "optimizer.betas: AdamW takes 2 values"),
+        (dict(type="CAMEUpstream", lr=1e-4, betas=(0.9, 0.999)), "optimizer.betas: CAME takes 3 values"),
+        (dict(type="CAMEUpstream", lr=1e-4, eps=1e-8), "optimizer.eps: CAME takes 2 values"),
+        (
+            dict(type="Lion", paramwise_cfg=dict(custom_keys=dict(w=dict(weight_decay_mult=0)))),
+            "'decay_mult'",
+        ),
+        (dict(type="Lion", paramwise_cfg=dict(custom_keys=dict(w=dict(lr_multiplier=0)))), "'lr_mult'"),
+    ],
+)
+def test_mistakes_that_would_show_only_in_training_are_refused(cfg, message):
+    with pytest.raises(ConfigError, match=message):
+        build_optimizer(nn.Linear(2, 2), cfg)
+
+
+def test_a_delete_key_that_the_host_left_behind_is_no_setting():
+    rules = dict(_delete_=True, custom_keys=dict(_delete_=True, bias=dict(_delete_=True, lr_mult=2)))
+    optimizer = build_optimizer(nn.Linear(2, 2), dict(_delete_=True, type="SGD", lr=0.1, paramwise_cfg=rules))
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.2]
+    assert "_delete_" not in optimizer.param_groups[1]

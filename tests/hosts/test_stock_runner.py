@@ -107,6 +107,12 @@ def test_a_dry_run_prints_and_writes_nothing(tmp_path, capsys, constructor, opti
         (dict(train_cfg=None), "train_cfg is missing"),
         (dict(launcher="pytorch"), "needs torchrun"),
         (dict(param_scheduler=[dict(type="LinearLR", start_factor=0)]), "start_factor"),
+        (dict(optim_wrapper=dict(optimizer=dict(type="Lion", lr=-0.1))), "Invalid lr"),
+        (dict(optim_wrapper=toy.wrapper(clip_grad=dict(max_norm=-1))), "max_norm must be positive"),
+        (
+            dict(optim_wrapper=toy.wrapper(constructor=None, paramwise_cfg=dict(norm_decay_mul=0))),
+            "Did you mean 'norm_decay_mult'",
+        ),
     ],
 )
 def test_mistakes_are_config_errors(tmp_path, mistake, message):
@@ -122,6 +128,8 @@ def test_variables_of_the_configs_own_are_no_misspellings(tmp_path, capsys):
 
 def test_a_pure_python_config_and_its_saved_copy(tmp_path):
     text = "".join(f"{key} = {value!r}\n" for key, value in toy.settings(tmp_path, auto_lr=AUTO_LR).items())
+    text = f"from mmengine.optim import MultiStepLR\n{text}"
+    text += "param_scheduler = [dict(type=MultiStepLR, milestones=['9'])]\n"
     for name in ("Lion", "ParamwiseConstructor"):
         text = text.replace(repr(name), name)
     (tmp_path / "pure.py").write_text(f"from mmopt_plugin import Lion, ParamwiseConstructor\n{text}")
@@ -129,3 +137,45 @@ def test_a_pure_python_config_and_its_saved_copy(tmp_path):
         options = ["--work-dir", str(tmp_path / name), "--cfg-options", f"experiment_name=pure_{name}"]
         assert main(["--cfg", str(tmp_path / config), *options]) == 0
         assert result(tmp_path / name)[1] == 0.02
+
+
+def test_checkpoints_copied_without_their_record_are_resumed_and_never_overwritten(tmp_path):
+    run(toy.settings(tmp_path / "whole"))
+    (tmp_path / "copy").mkdir()
+    for name in ("epoch_1.pth", "epoch_2.pth"):
+        shutil.copy(tmp_path / "whole" / name, tmp_path / "copy")
+    written = (tmp_path / "copy/epoch_2.pth").stat().st_mtime_ns
+    with pytest.raises(ConfigError, match="another run's checkpoints"):
+        run(toy.settings(tmp_path / "copy"))
+    run(toy.settings(tmp_path / "copy"), resume=True)
+    assert (tmp_path / "copy/epoch_2.pth").stat().st_mtime_ns == written
+    torch.testing.assert_close(result(tmp_path / "copy"), result(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_numbers_in_quotes_and_needless_delete_keys_give_the_same_run(tmp_path):
+    def settings(name, write, **extra):
+        rules = dict(norm_decay_mult=write(0), custom_keys=dict(head=dict(lr_mult=write(2)), **extra))
+        optimizer = dict(type="AdamW", lr=0.01, weight_decay=0.1, **extra)
+        return toy.settings(
+            tmp_path / name,
+            batch_size=write(8),
+            epochs=write(3),
+            optim_wrapper=dict(optimizer=optimizer, paramwise_cfg=rules, **extra),
+            param_scheduler=[dict(type="MultiStepLR", milestones=[write(1)], gamma=write(0.5), **extra)],
+        )
+
+    toy.train(settings("meant", lambda number: number))
+    (tmp_path / "c.json").write_text(json.dumps(settings("written", str, _delete_=True)))
+    assert main(["--cfg", str(tmp_path / "c.json")]) == 0
+    torch.testing.assert_close(result(tmp_path / "written"), result(tmp_path / "meant"), rtol=0, atol=0)
+    assert result(tmp_path / "written")[1] == 0.005
+
+
+def test_an_override_that_a_runner_would_ignore_is_refused(tmp_path):
+    path = tmp_path / "c.json"
+    path.write_text(json.dumps(toy.settings(tmp_path)))
+    with pytest.raises(ConfigError, match=r"reads optim_wrapper\.optimizer\.lr"):
+        read_config(path, {"optimizer.lr": 0.5})
+    with pytest.raises(ConfigError, match="unknown key 'max_steps'"):
+        read_config(path, {"max_steps": 5})
+    assert read_config(path, {"load_from": "a.pth", "auto_lr.rule": "sqrt"}).auto_lr.rule == "sqrt"
