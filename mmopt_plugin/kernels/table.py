@@ -60,8 +60,8 @@ class Table:
             [tuple(d.get(name, 0) for name in FIELDS) for d in described], ENTRY
         )
 
-        # Scratch is PITCH scalars; a matrix adds two vectors over its columns and one over its rows.
-        scratch = PITCH + slots[0].rule.by_matrix * (2 * _pad(entries["columns"]) + _pad(entries["rows"]))
+        # Scratch is PITCH scalars; a matrix adds two vectors over its columns and two over its rows.
+        scratch = PITCH + slots[0].rule.by_matrix * 2 * (_pad(entries["columns"]) + _pad(entries["rows"]))
         partials = entries["tiles"] * np.maximum(entries["sums_0_size"], entries["sums_1_size"])
         ends = np.cumsum(scratch + partials)
         self._workspace = torch.zeros(int(ends[-1]), dtype=torch.float32, device=slots[0].weight.device)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -57,10 +58,9 @@ class FusedOptimizer(Optimizer):
         defaults.update(checks.checked(defaults, self._checks))
         defaults.update(algorithm=self._algorithm, format_version=FORMAT_VERSION)
 
-        # torch compares each new group with all earlier ones, which takes minutes for 10,000 groups.
-        self._first_groups: list[dict[str, Any]] | None = []
+        self._is_constructed = False
         super().__init__(params, defaults)
-        self.param_groups, self._first_groups = self._first_groups, None
+        self._is_constructed = True
         members = [{id(param) for param in group["params"]} for group in self.param_groups]
         if len(set().union(*members)) != sum(map(len, members)):
             raise ValueError("some parameters appear in more than one parameter group")
@@ -78,13 +78,19 @@ class FusedOptimizer(Optimizer):
             respelt = self._respell(param_group)
             respelt.update(checks.checked(respelt, self._checks))
             param_group.clear()
-            param_group.update(respelt)
-        super().add_param_group(param_group)
-        self._had_matrices.append(has_matrices(param_group))
-        if self._first_groups is None:
+            # The group may come from another optimizer, and still carry that one's name.
+            param_group.update(respelt, algorithm=self._algorithm, format_version=FORMAT_VERSION)
+        if self._is_constructed:
+            super().add_param_group(param_group)
             self._after_adding_groups()
         else:
-            self._first_groups.append(self.param_groups.pop())
+            # torch compares each new group with all earlier ones, which takes minutes for 10,000 of them.
+            # The constructor compares them all at once instead.
+            earlier, self.param_groups = self.param_groups, []
+            super().add_param_group(param_group)
+            earlier.append(param_group)
+            self.param_groups = earlier
+        self._had_matrices.append(has_matrices(param_group))
 
     @torch._disable_dynamo  # a compiler cannot see writes through addresses
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -99,7 +105,8 @@ class FusedOptimizer(Optimizer):
             if self._plan is None or survey.signature != self._signature:
                 self._forget_plan()
                 self._warn_if_flattened()
-                self._plan, self._stepped_states = build_plan(self)
+                with _lasting_tensors():
+                    self._plan, self._stepped_states = build_plan(self)
                 self._signature = Survey(self).signature
             for state in self._stepped_states:
                 state["step"] += 1
@@ -121,7 +128,8 @@ class FusedOptimizer(Optimizer):
 
         def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             try:
-                groups, converted = checkpoint.read(self, saved)
+                with _lasting_tensors():
+                    groups, converted = checkpoint.read(self, saved)
             except ValueError as error:
                 raise ValueError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
             states.update(converted)
@@ -140,7 +148,7 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._first_groups = None
+        self._is_constructed = True
         self._forget_plan()
 
     def _rule(self, shape: Shape, group: Group, state: Mapping[str, Any]) -> Rule:
@@ -188,6 +196,13 @@ class FusedOptimizer(Optimizer):
         message = flattening_warning(type(self).__name__, self.param_groups, self._had_matrices)
         if message and self._needs_whole_tensors:
             self._warn_once("flattened", message)
+
+
+@contextmanager
+def _lasting_tensors() -> Iterator[None]:
+    """State made under ``inference_mode`` could not be updated outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _learning_rate(lr: Any) -> float | Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mmopt_plugin.optim.checks import checked
@@ -35,7 +34,6 @@ def describe_parameter(group: Mapping[str, Any], position: int, index: int) -> s
     return f"parameter {index}{name} of shape {tuple(group['params'][position].shape)}"
 
 
-@torch.no_grad()
 def read(optimizer: FusedOptimizer, saved: Any) -> tuple[list[dict[str, Any]], dict[Tensor, dict[str, Any]]]:
     """The groups to hand to torch, and each parameter's state, sharing nothing with ``saved``."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
@@ -46,9 +44,11 @@ def read(optimizer: FusedOptimizer, saved: Any) -> tuple[list[dict[str, Any]], d
             f"{len(optimizer.param_groups)}"
         )
     groups, states, index = [], {}, 0
+    all_states = [state for state in saved["state"].values() if isinstance(state, Mapping)]
+    state_keys = foreign.keys_of(all_states)
     for number, (group, old) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         old_states = [saved["state"].get(key) or {} for key in old["params"]]
-        groups.append(_merged_group(optimizer, group, old, old_states))
+        groups.append(_merged_group(optimizer, group, old, state_keys))
         if len(old_states) != len(group["params"]):
             raise ValueError(
                 f"its group {number} has {len(old_states)} parameters, and the optimizer's has "
@@ -72,14 +72,14 @@ def read(optimizer: FusedOptimizer, saved: Any) -> tuple[list[dict[str, Any]], d
 
 
 def _merged_group(
-    optimizer: FusedOptimizer, group: Mapping[str, Any], old: Mapping[str, Any], states: list[Any]
+    optimizer: FusedOptimizer, group: Mapping[str, Any], old: Mapping[str, Any], state_keys: set[str]
 ) -> dict[str, Any]:
     if "format_version" in old and old["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"it has format version {old['format_version']!r}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade mmopt_plugin to load a newer format"
         )
-    algorithm = old.get("algorithm") if "format_version" in old else foreign.identify(old, states)
+    algorithm = old.get("algorithm") if "format_version" in old else foreign.identify(old, state_keys)
     if algorithm != optimizer._algorithm:
         raise ValueError(f"it is the state of another algorithm: {algorithm}, not {optimizer._algorithm}")
     if "format_version" not in old:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from mmopt_plugin.optim.base import FusedOptimizer
 
 _TOLERANCE = 0.05  # a few flipped signs or roundings pass; a wrong row, block or factor does not
+# Rows, columns and block size. On a GPU they span several tiles and chunks; the interpreter is slow.
+_SIZES = {"cuda": (261, 1100, 600), "cpu": (19, 304, 272)}
 _failures: dict[tuple[torch.device, Variant], str | None] = {}
 
 
@@ -44,9 +46,15 @@ def verified_backend(
 def _failure(
     optimizer: FusedOptimizer, variant: Variant, device: torch.device, group: Mapping[str, Any]
 ) -> str | None:
-    # Large steps, so that errors show in bf16 too, and blocks that end inside a row.
+    # Large steps, so that errors show in bf16 too.
     quantised = variant.state_dtype == torch.int8
-    probe = {**group, "lr": 0.05, "weight_decay": 0.1, "block_size": 272, **optimizer._probe_settings}
+    probe = {
+        **group,
+        "lr": 0.05,
+        "weight_decay": 0.1,
+        "block_size": _SIZES[device.type][2],
+        **optimizer._probe_settings,
+    }
     probe["min_8bit_size"] = 0 if quantised else 1 << 62
     expected = _probe(optimizer, variant, device, probe, "reference")
     try:
@@ -65,7 +73,8 @@ def _probe(
     optimizer: FusedOptimizer, variant: Variant, device: torch.device, group: Mapping[str, Any], backend: str
 ) -> dict[str, Tensor]:
     """Three steps on a small tensor of this variant, the second with a bad gradient."""
-    shape: tuple[int, ...] = (19, 304 if variant.aligned else 301)
+    rows, columns, _ = _SIZES[device.type]
+    shape: tuple[int, ...] = (rows, columns if variant.aligned else columns + 1)
     rule = optimizer._rule(shape, group, {})
     if (rule.kernel, rule.state_dtype) != (variant.kernel, variant.state_dtype):  # a vector's variant
         shape = (shape[0] * shape[1],)

@@ -32,7 +32,8 @@ class NonfiniteCounter:
             if not outcome.is_meta:
                 total = outcome[:, 0].sum(dtype=torch.int64) + self._totals.get(outcome.device, 0)
                 self._totals[outcome.device] = total
-                self._poll(total)
+        for total in self._totals.values():
+            self._poll(total)
         count = self._inherited + sum(self._known.values())
         if count > self._reported and self._steps >= self._quiet_until:
             self._reported, self._quiet_until = count, self._steps + _STEPS_BETWEEN_WARNINGS

@@ -46,6 +46,7 @@ class Survey:
                     raise RuntimeError(f"{type(optimizer).__name__} does not support sparse gradients.")
                 state = states.get(param, ())
                 tensors = state and state.values()
+                note((id(param), id(state)))
                 self.written.append(param)
                 if type(grad) is not Tensor and is_dtensor(grad):
                     note(grad.placements)
@@ -53,13 +54,9 @@ class Survey:
                     self.written.append(param)
                 address = grad.data_ptr()
                 self.grad_addresses.append(address)
-                note((id(state), param.data_ptr(), param.dtype, param.shape, param.is_contiguous()))
+                note((param.data_ptr(), param.dtype, param.shape, param.is_contiguous()))
                 note((address % 16, grad.dtype, grad.shape, grad.is_contiguous()))
-                note([value.data_ptr() for value in tensors if type(value) is not int and _has_data(value)])
-
-
-def _has_data(value: object) -> bool:
-    return isinstance(value, Tensor)
+                note([(t.data_ptr(), t.nbytes) for t in tensors if type(t) is Tensor])
 
 
 def build_plan(optimizer: FusedOptimizer) -> tuple[Plan, list[dict[str, Any]]]:

@@ -11,9 +11,12 @@ from torch import Tensor
 _BNB_STATE = "__bnb_optimizer_quant_state__"
 
 
-def identify(group: Mapping[str, Any], states: Sequence[Mapping[str, Any]]) -> str:
-    """Name the algorithm that saved a group which carries no name of its own."""
-    keys = {key for state in states for key in _unnested(state)}
+def keys_of(states: Sequence[Mapping[str, Any]]) -> set[str]:
+    return {key for state in states for key in _unnested(state)}
+
+
+def identify(group: Mapping[str, Any], keys: set[str]) -> str:
+    """Name the algorithm that saved a group without a name, given all of the checkpoint's state keys."""
     betas = tuple(group.get("betas", ()))
     if len(betas) == 3 and ("clip_threshold" in group or "eps1" in group):
         return "CAME"
@@ -26,7 +29,7 @@ def identify(group: Mapping[str, Any], states: Sequence[Mapping[str, Any]]) -> s
     if "amsgrad" in group or keys & {"exp_avg_sq", "state2"}:
         return "Adam or AdamW"
     # bitsandbytes gives all its optimizers the same keys, with betas=(momentum, dampening) for LARS.
-    if len(betas) == 2 and "eps" in group and ("unorm_vec" in keys or betas[1] == 0):
+    if len(betas) == 2 and group.get("eps") == 0 and ("unorm_vec" in keys or betas[1] < betas[0]):
         return "LARS"
     if len(betas) == 2 and not group.get("eps") and keys <= {"step", "exp_avg", "state1"}:
         return "Lion"

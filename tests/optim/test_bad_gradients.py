@@ -24,7 +24,7 @@ def step_and_wait_for_the_warning(run):
         run.optimizer.step()
         if run.params[0].is_cuda:  # there the count arrives with a later step
             torch.cuda.synchronize()
-            run.optimizer._nonfinite.record(run.optimizer._plan.outcomes[:0], "")
+            run.optimizer._nonfinite.record([], "")
 
 
 @every_case

@@ -243,3 +243,25 @@ def test_format_version_1_keeps_loading(case, backend):
         param.grad = grad
     run.optimizer.step()
     assert_moved_alike(run.params, recorded["expected"], recorded["weights"])
+
+
+def test_an_optimizer_built_from_anothers_groups_loads_its_own_checkpoint():
+    run = Run(BY_NAME["Lion"], CPU)
+    run.optimizer = BY_NAME["PytorchLARS"].cls(run.optimizer.param_groups, momentum=0.9)
+    run.optimizer.load_state_dict(run.steps(1).optimizer.state_dict())
+    assert run.optimizer.param_groups[0]["algorithm"] == "LARS"
+
+
+@pytest.mark.parametrize("name", ["RMSprop32bit", "Adagrad32bit", "Lion32bit", "AdamW32bit"])
+def test_other_bitsandbytes_optimizers_do_not_pass_for_lars(name):
+    theirs = Run(BY_NAME["LARS32bit"], CPU)
+    theirs.optimizer = getattr(pytest.importorskip("bitsandbytes.optim"), name)(theirs.params, lr=0.1)
+    with pytest.raises(ValueError, match="another algorithm"):
+        Run(BY_NAME["LARS32bit"], CPU).optimizer.load_state_dict(theirs.steps(1).optimizer.state_dict())
+
+
+def test_a_bitsandbytes_lars_that_never_stepped_is_still_lars():
+    theirs = pytest.importorskip("bitsandbytes.optim").LARS32bit(weights([(9, 40)]), 0.1, 0.8, dampening=0.1)
+    optimizer = Run(BY_NAME["LARS32bit"], CPU).optimizer
+    optimizer.load_state_dict(theirs.state_dict())
+    assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["dampening"]) == (0.8, 0.1)

@@ -239,3 +239,43 @@ def test_trailing_factoring_warns_once_when_it_costs_more_than_adamw(recwarn):
     CAME(weights([(64, 64, 1, 1)])).add_param_group(dict(params=weights([(64, 64, 1, 1)])))
     (warning,) = recwarn
     assert "81,920 bytes" in str(warning.message) and "factoring='matrix'" in str(warning.message)
+
+
+def test_a_parameter_swapped_for_another_on_the_same_memory():
+    run = Run(BY_NAME["PytorchLARS"], REFERENCE, momentum=0, weight_decay=0, max_unorm=0).steps(1)
+    old, before = run.params[0], run.snapshot()[0]
+    (new,) = run.optimizer.param_groups[0]["params"] = [torch.nn.Parameter(old.data)]
+    run.optimizer.state[new] = run.optimizer.state.pop(old)
+    new.grad = torch.ones_like(new)
+    run.optimizer.step()
+    torch.testing.assert_close(new.detach(), before - 1)
+
+
+def test_state_that_shrank_in_place_is_not_overrun():
+    run = Run(BY_NAME["Lion"], Backend("cpu"), [(64,)]).steps(1)
+    state = run.optimizer.state[run.params[0]]
+    halves = state["exp_avg"].zero_().view(torch.bfloat16)
+    state["exp_avg"] = halves[:64]
+    run.steps(1)
+    assert not halves[64:].any() and state["exp_avg"].dtype == torch.float32
+
+
+def test_stepping_and_loading_under_inference_mode_do_no_harm():
+    run, plain = (Run(BY_NAME["CAME8BitWrapper"], REFERENCE) for _ in range(2))
+    run.set_gradients(0)
+    with torch.inference_mode():
+        run.optimizer.step()
+    run.steps(1, first=1)
+    with torch.inference_mode():
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
+    assert_same_bits(run.steps(1, first=2).params, plain.steps(3).params)
+
+
+def test_a_subclass_sees_the_group_that_it_added():
+    class Numbered(Lion):
+        def add_param_group(self, param_group):
+            super().add_param_group(param_group)
+            self.param_groups[-1]["number"] = len(self.param_groups)
+
+    optimizer = Numbered([dict(params=[param]) for param in weights([(2,), (2,)])])
+    assert [group["number"] for group in optimizer.param_groups] == [1, 2]

@@ -167,3 +167,12 @@ def test_an_old_triton_is_named_as_the_cause(backend, unverified, monkeypatch):
     with pytest.warns(UserWarning, match=r"need Triton 3\.6 or later, and this is 3\.0\.0"):
         run = Run(BY_NAME["Lion"], Backend("auto", backend.device)).steps(1)
     assert_same_bits(run.params, Run(BY_NAME["Lion"], Backend("reference", backend.device)).steps(1).params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", TRITON[:1])
+@pytest.mark.parametrize("name", [*ONE_PER_KERNEL, "Lion", "DoWG", "LARS32bit"])
+def test_the_check_passes_at_the_size_that_a_gpu_gets(name, backend, unverified, monkeypatch):
+    monkeypatch.setitem(first_use._SIZES, "cpu", first_use._SIZES["cuda"])
+    run = Run(BY_NAME[name], backend, [(9, 40), (7,)], torch.bfloat16).steps(1)
+    assert report.backends(run.optimizer) == {"triton": 367}

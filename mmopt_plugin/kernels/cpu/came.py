@@ -1,7 +1,8 @@
 """CAME. A matrix takes three sweeps, and any other tensor two.
 
 A matrix's sums are a scalar and then vectors over its columns, each starting on a whole SIMD vector. Its
-scratch holds two vectors of column factors, then the new row statistics until the gradient is known good.
+scratch holds the column factors of ``approx(R, C)`` and of ``approx(R', C')``, and then their row factors.
+Until the gradient is known to be good, the new ``R`` waits in the place of its factors.
 """
 
 from __future__ import annotations
@@ -39,14 +40,14 @@ from mmopt_plugin.state.codes import TINY
 
 
 @inline
-def _vector_starts(t: Tile) -> tuple[int, int, int]:
+def _vector_starts(t: Tile) -> tuple[int, int, int, int]:
     pitch = (t.columns + LANES - 1) // LANES * LANES
-    return LANES, LANES + pitch, LANES + 2 * pitch
+    return LANES, LANES + pitch, LANES + 2 * pitch, LANES + 2 * pitch + t.rows
 
 
 @inline
-def _rsqrt(statistic: Any) -> Any:
-    return f32(1) / f32(math.sqrt(max(statistic, f32(TINY))))
+def _root(statistic: Floats) -> Floats:
+    return sqrt(maximum(statistic, TINY))
 
 
 @inline
@@ -66,7 +67,7 @@ def _accumulate(t: Tile, index: int, values: Floats) -> None:
 
 @stage
 def _measure_gradient(t: Tile, h: Any) -> None:
-    first, second, new_rows = _vector_starts(t)
+    first, second, new_rows, _ = _vector_starts(t)
     row_statistic, beta2, eps1, per_column = t.extra[0], h.beta2, f32(h.eps1), f32(1 / t.columns)
     row_total = 0.0
     for row in range(t.first_row, t.end_row):
@@ -94,12 +95,12 @@ def _column_statistic(t: Tile, old: Any, j: int, beta: float, eps: float) -> Flo
 
 @inline
 def _column_factor(t: Tile, statistic: Floats) -> Floats:
-    return math.sqrt(t.sums[0] / t.global_rows) / sqrt(maximum(statistic, TINY))
+    return math.sqrt(t.sums[0] / t.global_rows) / _root(statistic)
 
 
 @stage
 def _factor_gradient(t: Tile, h: Any) -> None:
-    first, second, _ = _vector_starts(t)
+    first, second, _, _ = _vector_starts(t)
     column_statistic = t.extra[1]
     energy = splat(t.sums[0]) * 0  # a NaN or inf in any sum ends up in here
     for j in range(0, t.columns, LANES):
@@ -129,13 +130,15 @@ def _measure_residual(t: Tile, h: Any) -> None:
     """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
     if t.outcome[0]:
         return
-    first, _, new_rows = _vector_starts(t)
-    row_statistic, row_residual = t.extra[0], t.extra[2]
-    beta1, beta3, eps2, per_column = h.beta1, h.beta3, f32(h.eps2), f32(1 / t.columns)
-    row_total = 0.0
+    first, _, row_factors, confidences = _vector_starts(t)
+    row_statistic, row_residual, beta1 = t.extra[0], t.extra[2], h.beta1
+    for row in range(t.first_row, t.end_row, LANES):
+        statistic = load(t.scratch, row_factors + row, t.end_row - row)
+        store(row_statistic, row, t.end_row - row, statistic)
+        store(t.scratch, row_factors + row, t.end_row - row, 1 / _root(statistic))
+
     for row in range(t.first_row, t.end_row):
-        row_statistic[row] = t.scratch[new_rows + row]
-        row_factor, squares = _rsqrt(row_statistic[row]), splat(0)
+        row_factor, squares = t.scratch[row_factors + row], splat(0)
         for part in range(t.blocks_per_row):
             scale, stop = block_scale(t, row * t.blocks_per_row + part), min((part + 1) * t.block, t.columns)
             for j in range(part * t.block, stop, LANES):
@@ -146,9 +149,17 @@ def _measure_residual(t: Tile, h: Any) -> None:
                 residual = (u - m) * (u - m)
                 squares += residual
                 _accumulate(t, first + j, residual)
-        row_residual[row] = ema(row_residual[row], total(squares) * per_column + eps2, beta3)
-        row_total += row_residual[row]
-    t.partial[0] = row_total
+        t.scratch[confidences + row] = total(squares)
+
+    row_totals = splat(0)
+    for row in range(t.first_row, t.end_row, LANES):
+        n = t.end_row - row
+        means = load(t.scratch, confidences + row, n) / t.columns + h.eps2
+        store(row_residual, row, n, ema(load(row_residual, row, n), means, h.beta3))
+        statistic = load(row_residual, row, n)  # 0 beyond the last row
+        store(t.scratch, confidences + row, n, 1 / _root(statistic))
+        row_totals += statistic
+    t.partial[0] = total(row_totals)
 
 
 @stage
@@ -166,10 +177,10 @@ def _factor_residual(t: Tile, h: Any) -> None:
 def _descend(t: Tile, h: Any) -> None:
     if t.outcome[0]:
         return
-    second, row_statistic, row_residual = _vector_starts(t)[1], t.extra[0], t.extra[2]
+    _, second, row_factors, confidences = _vector_starts(t)
     lr, kept, beta1 = h.lr, _kept(h), h.beta1
     for row in range(t.first_row, t.end_row):
-        row_factor, confidence = _rsqrt(row_statistic[row]), _rsqrt(row_residual[row])
+        row_factor, confidence = t.scratch[row_factors + row], t.scratch[confidences + row]
         for block in range(row * t.blocks_per_row, (row + 1) * t.blocks_per_row):
             start, stop = span(t, block)
             scale, peak = block_scale(t, block), splat(0)
@@ -190,7 +201,7 @@ def _descend(t: Tile, h: Any) -> None:
 def _normalised(t: Tile, index: int, count: int, beta2: float, eps1: float) -> tuple[Floats, Floats]:
     g = load(t.grad, index, count)
     v = ema(load(t.extra[0], index, count), g * g + eps1, beta2)
-    return g / sqrt(maximum(v, TINY)), v
+    return g / _root(v), v
 
 
 @stage

@@ -51,6 +51,7 @@ class Tile(NamedTuple):
     staging: Pointer  # this thread's fp32 copy of the block that is being updated
     first_row: int
     end_row: int
+    rows: int
     columns: int
     numel: int
     block: int

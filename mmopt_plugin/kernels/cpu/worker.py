@@ -95,6 +95,7 @@ def _work(entries: Any, hyperparameters: Any, tasks: Any, next_task: Any, stagin
                     _floats(staging),
                     tile * e.tile_rows,
                     min((tile + 1) * e.tile_rows, e.rows),
+                    e.rows,
                     e.columns,
                     e.numel,
                     e.block,

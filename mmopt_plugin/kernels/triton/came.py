@@ -1,6 +1,7 @@
 """CAME. A matrix takes three sweeps, and any other tensor two.
 
-Sums and scratch are laid out as in the CPU kernels. The extras of a matrix are R, C, R' and C'.
+Sums are laid out as in the CPU kernels. A matrix's scratch holds the column factors of ``approx(R, C)``
+and of ``approx(R', C')``, and then the new ``R``. Its extras are ``R``, ``C``, ``R'`` and ``C'``.
 """
 
 import triton
