@@ -13,6 +13,7 @@ from typing import Any
 
 import diffusers
 import torch
+from mmengine.utils import digit_version
 from safetensors import SafetensorError
 
 from mmopt_plugin.settings import ConfigError
@@ -20,6 +21,7 @@ from mmopt_plugin.training.models import PIXART, SANA, Transformer
 from mmopt_plugin.training.objectives import FlowMatching, NoisePrediction, Objective
 
 _TRANSFORMER_OF = {"PixArtAlphaPipeline": PIXART, "PixArtSigmaPipeline": PIXART, "SanaPipeline": SANA}
+_DTYPE_ARGUMENT = "dtype" if digit_version(diffusers.__version__) >= (0, 43) else "torch_dtype"
 _MODELS = ("transformer", "vae", "text_encoder", "tokenizer")
 
 
@@ -65,7 +67,7 @@ class PretrainedPipeline:
     def load_transformer(self) -> Transformer:
         model_class = getattr(diffusers, self.transformer_type)
         with self._loading("the transformer"):
-            return model_class.from_pretrained(self.folder / "transformer", torch_dtype=torch.float32)
+            return model_class.from_pretrained(self.folder / "transformer").float()
 
     def load(self, *parts: str, dtype: torch.dtype = torch.float32, **given: Any) -> Any:
         """The pipeline with its scheduler, the named parts and the given ones, and nothing else."""
@@ -75,7 +77,7 @@ class PretrainedPipeline:
             if not (folder / part).is_dir():
                 raise ConfigError(f"load_from: {self.name} has no {part}/.")
         with self._loading(f"the {' and '.join(parts)}"):
-            pipeline = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **others)
+            pipeline = pipeline_class.from_pretrained(folder, **{_DTYPE_ARGUMENT: dtype}, **others)
         pipeline.set_progress_bar_config(leave=False)
         return pipeline
 

@@ -67,7 +67,6 @@ def replicate(transformer: Transformer) -> nn.Module:
     return DistributedDataParallel(
         transformer,
         device_ids=[device] if device.type == "cuda" else None,
-        broadcast_buffers=False,
         gradient_as_bucket_view=True,
         # Otherwise DDP reorders its buckets after a process's first step. The step after a resume would
         # then sum three or more ranks in another order than the uninterrupted run did.

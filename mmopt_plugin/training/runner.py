@@ -85,6 +85,13 @@ class DiffusionRunner(Runner):
         if self.rank == 0:
             self.logger.handlers[0].setLevel(logging.INFO)
 
+    def train(self) -> nn.Module:
+        try:
+            return super().train()
+        finally:
+            # Left to the garbage collector, each data worker takes five seconds to time out.
+            del self.train_loop.dataloader_iterator
+
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         """Keep the Runner's long opening lines (environment, config, hooks) for the log file alone."""
         logger = super().build_logger(*args, **kwargs)

@@ -17,7 +17,6 @@ from training.helpers import (
 
 # The model's own dropout differs between processes; the data and the noise do not.
 OPTIONS = {**SHORT, "model.dropout": 0, "train_batch_size": 2, "max_steps": 9}
-slow = pytest.mark.slow
 
 
 def torchrun(work_dir, processes, options, *flags, **kwargs):
@@ -58,7 +57,7 @@ def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, tmp_path):
     assert_close_runs(tmp_path / "alone", one)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     one, three, options = tmp_path / "one", tmp_path / "three", split(3, use_fsdp=use_fsdp)
@@ -70,12 +69,13 @@ def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     assert_same_run(three, tmp_path / "resumed", 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("sana_came8bit", {"use_fsdp": True, "weight_dtype": "bf16", "grad_checkpointing": True}),
-        pytest.param("sana_adamw", {"use_fsdp": True, "mixed_precision": "fp16"}, marks=slow),
-        pytest.param("sana_dowg8bit", {"weight_dtype": "bf16"}, marks=slow),
+        ("sana_adamw", {"use_fsdp": True, "mixed_precision": "fp16"}),
+        ("sana_dowg8bit", {"weight_dtype": "bf16"}),
     ],
 )
 def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path):
@@ -85,7 +85,7 @@ def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 9)
 
 
-@slow
+@pytest.mark.slow
 def test_divergence_stops_every_process(tmp_path):
     options = split(2, use_fsdp=True, **{"optimizer.lr": 1e30})
     result = launch(tmp_path, options, processes=2, cfg="digits/sana_lion.py")

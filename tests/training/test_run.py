@@ -194,8 +194,12 @@ def test_one_bad_batch_costs_one_update_even_with_adamw(tmp_path, monkeypatch, c
         return batches
 
     monkeypatch.setattr(UpdateBatches, "__getitem__", with_a_bad_batch)
-    summary = train(tmp_path, SHORT, cfg="digits/sana_adamw.py")
-    assert summary["skipped_steps"] == 1 and summary["final_loss"] < summary["first_loss"]
+    train(tmp_path, {**SHORT, "save_model_steps": 2, "max_steps": 3}, cfg="digits/sana_adamw.py")
+    before, after = (checkpoint(tmp_path, step)["state_dict"] for step in (2, 3))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    summary = train(tmp_path, SHORT, "--resume", cfg="digits/sana_adamw.py")
+    assert summary["skipped_steps"] == 1
+    assert checkpoint(tmp_path, 6)["losses"].isfinite().tolist() == [True, True, False, True, True, True]
     assert "Step 3: non-finite loss" in capsys.readouterr().out
 
 
