@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmopt_plugin.mm.stock_runner import leave_process_group
 from mmopt_plugin.settings import ConfigError
 from mmopt_plugin.training.models import Transformer
 
@@ -38,9 +39,7 @@ def process_group() -> Iterator[None]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     yield
-    # Not after an error: with a collective pending these can block, and torchrun ends the others anyway.
-    dist.barrier()
-    dist.destroy_process_group()
+    leave_process_group()  # not after an error: a pending collective could block it
 
 
 def place(transformer: Transformer, *, use_fsdp: bool) -> None:

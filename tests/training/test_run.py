@@ -189,7 +189,7 @@ def test_one_bad_batch_costs_one_update_even_with_adamw(tmp_path, monkeypatch, c
 
     def with_a_bad_batch(self, step):
         batches = fetch(self, step)
-        if step == 2:
+        if step == 2 and batches:
             batches[0].latents[0] = math.nan
         return batches
 
