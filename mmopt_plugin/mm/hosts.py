@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from came_pytorch import CAME as CAMEUpstream
 
 from mmopt_plugin.optim import OPTIMIZERS
 from mmopt_plugin.settings import ConfigError, did_you_mean
 
 SCOPE = "mmopt_plugin"
-OWN_OPTIMIZERS: dict[str, type] = {**OPTIMIZERS, "CAMEUpstream": CAMEUpstream}
+OWN_OPTIMIZERS: dict[str, type] = dict(OPTIMIZERS)
+with contextlib.suppress(ImportError):  # a checkout's optimizers must import with torch and NumPy alone
+    OWN_OPTIMIZERS["CAMEUpstream"] = importlib.import_module("came_pytorch").CAME
 ZERO = "ZeroRedundancyOptimizer"
 
 Host = Literal["mmengine", "mmcv"]
@@ -90,6 +91,9 @@ def find_optimizer(key: str, name: Any, host: Host | None = None, scope: str | N
         return _our_zero()
     if known := OWN_OPTIMIZERS.get(unscoped) or torch_optimizers.get(name):
         return known
+
+    if unscoped == "CAMEUpstream":
+        raise ConfigError(f"{key}: CAMEUpstream is came-pytorch's class, and that package is not installed.")
 
     valid = {*OWN_OPTIMIZERS, ZERO}
     if unscoped == name:

@@ -82,7 +82,7 @@ def test_forked_data_workers_run_after_a_step_and_can_step(threads):
 
 def step_in_a_new_process(folder, prelude="", **environment):
     script = f"""
-import sys; sys.modules.update(mmengine=None, mmcv=None); {prelude}
+import sys; sys.modules.update(mmengine=None, mmcv=None, came_pytorch=None); {prelude}
 import torch, mmopt_plugin
 assert sys.modules.get("numba") is None
 param = torch.zeros(3); param.grad = torch.ones(3)
