@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from itertools import chain, compress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from mmopt_plugin.optim.base import FusedOptimizer
 
 _logger = logging.getLogger("mmopt_plugin")
+_NO_STATE: dict[str, Any] = {}
 
 
 class Survey:
@@ -31,32 +34,34 @@ class Survey:
     """
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self.signature: list[Any] = []
-        self.written: list[Tensor] = []
-        self.grad_addresses: list[int] = []
-        note, states = self.signature.append, optimizer.state
-        for group in optimizer.param_groups:
-            note(optimizer._structure(group))
-            for param in group["params"]:
-                grad = param.grad
-                if grad is None:
-                    note(None)
-                    continue
-                if grad.layout is not torch.strided:
-                    raise RuntimeError(f"{type(optimizer).__name__} does not support sparse gradients.")
-                state = states.get(param, ())
-                tensors = state and state.values()
-                note((id(param), id(state)))
-                self.written.append(param)
-                if type(grad) is not Tensor and is_dtensor(grad):
-                    note(grad.placements)
-                    param, grad, tensors = local(param), local(grad), [local(value) for value in tensors]
-                    self.written.append(param)
-                address = grad.data_ptr()
-                self.grad_addresses.append(address)
-                note((param.data_ptr(), param.dtype, param.shape, param.is_contiguous()))
-                note((address % 16, grad.dtype, grad.shape, grad.is_contiguous()))
-                note([(t.data_ptr(), t.nbytes) for t in tensors if type(t) is Tensor])
+        groups = optimizer.param_groups
+        all_grads = [param.grad for group in groups for param in group["params"]]
+        has_grad = [grad is not None for grad in all_grads]
+        params = list(compress(chain.from_iterable(group["params"] for group in groups), has_grad))
+        grads = list(compress(all_grads, has_grad))
+        if any(grad.layout is not torch.strided for grad in grads):
+            raise RuntimeError(f"{type(optimizer).__name__} does not support sparse gradients.")
+        states = [optimizer.state.get(param, _NO_STATE) for param in params]
+        tensors = [value for state in states for value in state.values() if type(value) is not int]
+
+        self.written = weights = params
+        placements = [grad.placements for grad in grads if type(grad) is not Tensor and is_dtensor(grad)]
+        if placements:
+            weights, grads, tensors = (list(map(local, each)) for each in (params, grads, tensors))
+            self.written = params + weights
+        tensors = [value for value in tensors if type(value) is Tensor]
+        self.grad_addresses = list(map(Tensor.data_ptr, grads))
+        self.signature = [
+            [(len(group["params"]), optimizer._structure(group)) for group in groups],
+            has_grad,
+            placements,
+            list(map(id, params + states)),
+            list(map(Tensor.data_ptr, weights + tensors)),
+            [address % 16 for address in self.grad_addresses],
+            list(map(attrgetter("shape", "dtype"), weights + grads)),
+            list(map(Tensor.is_contiguous, weights + grads)),
+            list(map(attrgetter("nbytes"), tensors)),
+        ]
 
 
 def build_plan(optimizer: FusedOptimizer) -> tuple[Plan, list[dict[str, Any]]]:

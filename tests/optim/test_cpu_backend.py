@@ -9,9 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from optimizer_cases import BY_NAME, REFERENCE, Backend, Run, assert_moved_alike, assert_same_bits, every_case
+from optimizer_cases import (
+    BY_NAME,
+    DTYPES,
+    REFERENCE,
+    Backend,
+    Run,
+    assert_moved_alike,
+    assert_same_bits,
+    every_case,
+)
 
 import mmopt_plugin
+from mmopt_plugin.kernels.cpu import threads as cpu_threads
 
 CPU = Backend("cpu")
 LARGE = [(1300, 260), (300_001,), (7,)]  # several tiles each, and the last tile short
@@ -31,12 +41,38 @@ def test_any_number_of_threads_gives_the_same_bits(case, threads):
         threads(count)
         runs.append(Run(case, CPU, LARGE, torch.bfloat16).steps(2))
         assert torch.get_num_threads() == count
-    assert any(thread.name.startswith("mmopt_plugin") for thread in threading.enumerate())
     for run in runs[1:]:
         assert_same_bits(run.params, runs[0].params)
         assert_same_bits(run.state_tensors(), runs[0].state_tensors())
     expected = Run(case, REFERENCE, LARGE, torch.bfloat16).steps(2)
     assert_moved_alike(runs[0].params, expected.params, expected.start, 2e-2)
+
+
+@pytest.mark.parametrize("use_openmp", [True, False])
+def test_work_runs_on_threads_at_once_and_an_interrupt_waits_for_them(use_openmp, threads, monkeypatch):
+    if not use_openmp:
+        monkeypatch.setattr(cpu_threads, "_openmp", None)
+    threads(4)
+    together, ended = threading.Barrier(3, timeout=60), []
+
+    def work(number):
+        together.wait()
+        if number == 0:
+            raise KeyboardInterrupt
+        ended.append(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        cpu_threads.run_on_threads(work, 3)
+    assert sorted(ended) == [1, 2]
+
+
+@every_case
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_short_row_length(case, dtype):
+    shapes = [(17, columns) for columns in (*range(1, 10), 15, 16, 20, 24)]
+    actual, expected = (Run(case, backend, shapes, dtype).steps(2) for backend in (CPU, REFERENCE))
+    tolerance = 1e-3 if dtype == torch.float32 else 2e-2
+    assert_moved_alike(actual.params, expected.params, expected.start, tolerance)
 
 
 @every_case

@@ -46,6 +46,12 @@ def _vector_starts(t: Tile) -> tuple[int, int, int, int]:
 
 
 @inline
+def _parts(t: Tile) -> int:
+    """Blocks in a row. A constant lets the compiler drop that loop, which counts on short rows."""
+    return 1 if holds_fp32(t.state) else t.blocks_per_row
+
+
+@inline
 def _root(statistic: Floats) -> Floats:
     return sqrt(maximum(statistic, TINY))
 
@@ -139,7 +145,7 @@ def _measure_residual(t: Tile, h: Any) -> None:
 
     for row in range(t.first_row, t.end_row):
         row_factor, squares = t.scratch[row_factors + row], splat(0)
-        for part in range(t.blocks_per_row):
+        for part in range(_parts(t)):
             scale, stop = block_scale(t, row * t.blocks_per_row + part), min((part + 1) * t.block, t.columns)
             for j in range(part * t.block, stop, LANES):
                 i = row * t.columns + j
@@ -181,8 +187,9 @@ def _descend(t: Tile, h: Any) -> None:
     lr, kept, beta1 = h.lr, _kept(h), h.beta1
     for row in range(t.first_row, t.end_row):
         row_factor, confidence = t.scratch[row_factors + row], t.scratch[confidences + row]
-        for block in range(row * t.blocks_per_row, (row + 1) * t.blocks_per_row):
-            start, stop = span(t, block)
+        for part in range(_parts(t)):
+            block, start = row * t.blocks_per_row + part, row * t.columns + part * t.block
+            stop = min(start + t.block, (row + 1) * t.columns)
             scale, peak = block_scale(t, block), splat(0)
             for i in range(start, stop, LANES):
                 n, j = stop - i, i - row * t.columns

@@ -19,6 +19,7 @@ from mmopt_plugin.kernels.cpu.simd import (
     load,
     magnitude,
     maximum,
+    prefetch,
     sqrt,
     store,
     to_floats,
@@ -146,6 +147,8 @@ def commit_block(
     t.scales[block] = scale
     inverse = f32(1) / scale if scale >= TINY else f32(0)
     for i in range(start, stop, LANES):
+        prefetch(t.grad, i + stop - start)  # this loop only computes: let the next block arrive meanwhile
+        prefetch(t.weight, i + stop - start)
         values = load(t.staging, i - start, LANES) * inverse
         if holds_int8(t.state):
             level = magnitude(values) * TOP_CODE**2

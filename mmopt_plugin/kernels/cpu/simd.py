@@ -7,6 +7,7 @@ Explicit vectors keep IEEE arithmetic in a fixed order: replicas and resumed run
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -193,14 +194,33 @@ def _holds(element: Any) -> Any:
 holds_fp32, holds_bf16, holds_int8 = _holds(FP32), _holds(BF16), _holds(INT8)
 
 
-def _vector_at(builder: Any, array: Any, base: Any, index: Any) -> tuple[Any, Any, str, int]:
+def _first(builder: Any, vector: Any, width: int, *, of: int) -> Any:
+    """A vector of ``of`` lanes: the first ``width`` of this one, then zeros."""
+    picks = [min(lane, width) for lane in range(of)]
+    return builder.shuffle_vector(vector, vector.type(None), ir.Constant(ir.VectorType(_I32, of), picks))
+
+
+def _access(
+    builder: Any, array: Any, args: Any, plain: Callable[..., Any], masked: Callable[..., Any]
+) -> None:
+    """Branch on the count. Rows of 4 and 8, as in LoRA, avoid masks, which stall the next row's load."""
     lane, suffix, size = _IN_MEMORY[array.dtype]
-    address = builder.bitcast(builder.gep(base, [index]), _of(lane).as_pointer())
-    return address, _of(lane), f"v{LANES}{suffix}.p0", size
+    element, count = builder.gep(args[0], [args[1]]), args[2]
 
+    def address(width: int) -> Any:
+        return builder.bitcast(element, ir.VectorType(lane, width).as_pointer())
 
-def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _lanes(range(LANES)), _splat(builder, builder.trunc(count, _I32)))
+    with contextlib.ExitStack() as remaining_cases:
+        for test, width in ((">=", LANES), ("==", 4), ("==", 8)):
+            fits = builder.icmp_signed(test, count, count.type(width))
+            then, otherwise = remaining_cases.enter_context(
+                builder.if_else(fits, likely=width == LANES or None)
+            )
+            with then:
+                plain(address(width), width, size)
+            remaining_cases.enter_context(otherwise)
+        mask = builder.icmp_signed("<", _lanes(range(LANES)), _splat(builder, builder.trunc(count, _I32)))
+        masked(f"v{LANES}{suffix}.p0", address(LANES), _I32(size), mask)
 
 
 @intrinsic
@@ -208,17 +228,16 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     """Up to ``count`` elements from ``index`` on, as fp32. The other lanes are 0, and are not read."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, stored, suffix, size = _vector_at(builder, array, *args[:2])
+        stored = _of(_IN_MEMORY[array.dtype][0])
         slot = cgutils.alloca_once(builder, stored)
-        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES)), likely=True) as (
-            whole,
-            part,
-        ):
-            with whole:
-                builder.store(builder.load(address, align=size), slot)
-            with part:
-                masking = _I32(size), _first_lanes(builder, args[2]), ir.Constant(stored, None)
-                builder.store(_call(builder, f"llvm.masked.load.{suffix}", stored, address, *masking), slot)
+
+        def plain(address: Any, width: int, size: int) -> None:
+            builder.store(_first(builder, builder.load(address, align=size), width, of=LANES), slot)
+
+        def masked(name: str, *operands: Any) -> None:
+            builder.store(_call(builder, f"llvm.masked.load.{name}", stored, *operands, stored(None)), slot)
+
+        _access(builder, array, args, plain, masked)
         raw = builder.load(slot)
         if array.dtype == BF16:
             return builder.bitcast(builder.shl(builder.zext(raw, _WORDS), _lanes([16] * LANES)), _FLOATS)
@@ -234,23 +253,21 @@ def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
     """The first ``count`` lanes. fp16 rounds to nearest; bf16 and int8 truncate."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, stored, suffix, size = _vector_at(builder, array, *args[:2])
-        raw = args[3]
+        raw, stored = args[3], _of(_IN_MEMORY[array.dtype][0])
         if array.dtype == BF16:
             raw = builder.trunc(builder.lshr(builder.bitcast(raw, _WORDS), _lanes([16] * LANES)), stored)
         elif array.dtype == FP16:
             raw = builder.fptrunc(raw, stored)
         elif array.dtype == INT8:
             raw = builder.trunc(builder.fptosi(raw, _WORDS), stored)
-        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES)), likely=True) as (
-            whole,
-            part,
-        ):
-            with whole:
-                builder.store(raw, address, align=size)
-            with part:
-                masking = _I32(size), _first_lanes(builder, args[2])
-                _call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), raw, address, *masking)
+
+        def plain(address: Any, width: int, size: int) -> None:
+            builder.store(_first(builder, raw, width, of=width), address, align=size)
+
+        def masked(name: str, *operands: Any) -> None:
+            _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), raw, *operands)
+
+        _access(builder, array, args, plain, masked)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, types.int64, Floats), emit
@@ -258,11 +275,11 @@ def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Ask for a cache line. Any address will do: a prefetch never faults."""
+    """Ask for a line in the L2 cache. Any address will do: a prefetch never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
         return context.get_dummy_value()
 
     return types.none(array, types.int64), emit
