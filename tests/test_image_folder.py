@@ -222,3 +222,11 @@ def test_the_example_in_the_docs(tmp_path):
         write_image(tmp_path / name)
     (tmp_path / "pets/cat.txt").write_text("a cat")
     assert captions_in(tmp_path) == {"beach.JPG": "a beach, at dusk", "pets/cat.png": "a cat"}
+
+
+def test_a_work_dir_inside_the_folder_is_not_data(folder):
+    (folder / "metadata.csv").write_text(CSV, encoding="utf-8")
+    for name in ("loss.png", "samples.png"):
+        write_image(folder / "run" / name)
+    (folder / "run/iter_10.pth").touch()
+    assert captions_in(folder) == CAPTIONS

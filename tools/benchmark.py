@@ -70,7 +70,7 @@ class Bench:
                 steps["bf16"] = build(self._groups(self._bf16), lr=1e-6).step
         times = timing.interleave(steps, rounds, self._device)
         own = times.get("fp32", times["adamw"])
-        state = report.state_bytes(optimizer) / self._count
+        state = (report.state_bytes(optimizer) or 0) / self._count
         # The least that a step can move: read the gradient, and read and write the weight and the state.
         traffic = (12 + 2 * state) * self._count / (12 * self._stream[0].numel())
         added = timing.added_peak_bytes(optimizer.step, self._device)

@@ -26,8 +26,11 @@ def _tensor_bytes(value: Any) -> int:
     return sum(map(_tensor_bytes, value)) if isinstance(value, (list, tuple)) else 0
 
 
-def state_bytes(optimizer: Optimizer) -> int:
-    """Bytes of state over all ranks, once every trainable parameter has stepped. Works on meta tensors."""
+def state_bytes(optimizer: Optimizer) -> int | None:
+    """Bytes of state over all ranks, once every trainable parameter has stepped. Works on meta tensors.
+
+    None for someone else's optimizer that has not stepped, and that cannot step without values.
+    """
     if isinstance(optimizer, FusedOptimizer):
         return sum(optimizer._state_bytes(param, group) for param, group in _trained(optimizer))
     if optimizer.state:
@@ -42,7 +45,10 @@ def state_bytes(optimizer: Optimizer) -> int:
     twin = type(optimizer).__new__(type(optimizer))
     twin.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
     twin.param_groups, twin.state = groups, defaultdict(dict)
-    twin.step()
+    try:
+        twin.step()
+    except (RuntimeError, NotImplementedError):
+        return None
     return _tensor_bytes(dict(twin.state))
 
 

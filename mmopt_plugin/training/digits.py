@@ -58,7 +58,7 @@ class Digits:
         try:
             with torch.no_grad():
                 predict(transformer, image, torch.zeros(1), text, torch.ones(1, 1)).view_as(image)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             raise ConfigError(f"model: its sizes don't fit each other or an 8×8 digit: {error}") from error
         return transformer
 

@@ -21,6 +21,7 @@ __all__ = ["CaptionedImage", "load_image", "scan_image_folder"]
 
 # Besides hidden ones: folders of thumbnails and resource forks that archivers and file servers add.
 _IGNORED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_TRAINERS_PICTURES = ("loss.png", "samples.png")
 # Terminal colour codes and padding, which a captioning script's output may hold.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff]")
 
@@ -95,8 +96,9 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         entries = list(folder.iterdir())
     except OSError as error:
         raise ConfigError(f"data.root: cannot list {folder}: {error.strerror}.") from error
+    is_work_dir = any(path.match("iter_*.pth") for path in entries)
     for path in entries:
-        if path.name.startswith(".") or path.name in _IGNORED_FOLDERS:
+        if path.name.startswith(".") or path.name in _IGNORED_FOLDERS + is_work_dir * _TRAINERS_PICTURES:
             continue
         if path.is_dir():
             yield from _walk(path, (*ancestors, folder.resolve()))

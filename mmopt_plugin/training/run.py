@@ -20,7 +20,7 @@ from mmopt_plugin.lr.scaling import auto_scale_lr
 from mmopt_plugin.lr.schedules import lr_factor
 from mmopt_plugin.mm.builder import build_optimizer, describe_groups
 from mmopt_plugin.optim.report import backends, state_bytes
-from mmopt_plugin.settings import as_choice
+from mmopt_plugin.settings import ConfigError, as_choice
 from mmopt_plugin.training.batches import Progress, UpdateBatches, effective_batch_size
 from mmopt_plugin.training.checkpoints import checkpoint_to_resume, list_checkpoints, read_checkpoint
 from mmopt_plugin.training.config import TrainConfig
@@ -62,6 +62,17 @@ class Plan:
         arguments = self.config.lr_schedule_args or {}
         return lr_factor(self.config.lr_schedule, arguments, total_steps, self.lr_scale)
 
+    def build_optimizer(self, transformer: Transformer) -> torch.optim.Optimizer:
+        optimizer = build_optimizer(transformer, self.optimizer_cfg)
+        if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):
+            name = type(optimizer).__name__
+            raise ConfigError(
+                f"optimizer.type: {name} needs a closure or sparse gradients, and gets neither."
+            )
+        if optimizer.defaults.get("lr") is None:
+            raise ConfigError("optimizer.lr is missing, and the schedule needs one.")
+        return optimizer
+
     def describe(self, optimizer: torch.optim.Optimizer) -> list[str]:
         config, lr = self.config, optimizer.defaults["lr"]
         scaling = "no auto_lr"
@@ -73,7 +84,7 @@ class Plan:
         adamw = torch.optim.AdamW(twins)
         count = sum(p.numel() for p in weights)
         ours, theirs = (
-            f"{_size(size)} ({size / count:.2f} B per parameter)"
+            "unknown before a step" if size is None else f"{_size(size)} ({size / count:.2f} B per parameter)"
             for size in map(state_bytes, (optimizer, adamw))
         )
         return [
@@ -91,7 +102,7 @@ def dry_run(config: TrainConfig) -> None:
         transformer = _in_weight_dtype(task.blank_transformer(), config)
     logging.disable(logging.INFO)  # it logs the table that is printed below
     try:
-        optimizer = build_optimizer(transformer, plan.optimizer_cfg)
+        optimizer = plan.build_optimizer(transformer)
     finally:
         logging.disable(logging.NOTSET)
     if int(os.environ.get("RANK", 0)) == 0:
@@ -135,7 +146,6 @@ def _fit(task: Task, config: TrainConfig, config_file: Path, resume: bool) -> di
         "effective_batch_size": plan.batch_size,
         "optimizer": type(optimizer).__name__,
         "backend": max(used, key=used.__getitem__),
-        "state_bytes": state_bytes(optimizer),
         "parameters": sum(p.numel() for p in state.transformer.parameters()),
     }
     for line in plan.describe(optimizer):
@@ -147,7 +157,7 @@ def _fit(task: Task, config: TrainConfig, config_file: Path, resume: bool) -> di
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
     runner.train()
-    return summary
+    return {**summary, "state_bytes": state_bytes(optimizer)}
 
 
 def _build_state(task: Task, plan: Plan) -> TrainingState:
@@ -161,7 +171,11 @@ def _build_state(task: Task, plan: Plan) -> TrainingState:
         WeightAverage(transformer, config.ema_rate, use_fsdp=config.use_fsdp) if config.ema_rate else None
     )
     place(transformer, use_fsdp=config.use_fsdp)
-    optimizer = build_optimizer(transformer, plan.optimizer_cfg)
+    optimizer = plan.build_optimizer(transformer)
+    try:
+        backends(optimizer)
+    except RuntimeError as error:
+        raise ConfigError(f"optimizer.backend: {error}") from error
     optim_wrapper = GuardedOptimWrapper(optimizer, config.mixed_precision, config.gradient_clip)
     return TrainingState(config, transformer, optim_wrapper, average)
 

@@ -28,6 +28,7 @@ from mmopt_plugin.training.update import DiffusionModel
 
 # Warnings about mmengine's own calls, which the user can do nothing about.
 _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dataloader")
+_SAVED_CONFIG_MARK = b"# Saved by mmopt-train, which replaces this file on resume.\n"
 
 
 class DiffusionRunner(Runner):
@@ -107,9 +108,12 @@ class DiffusionRunner(Runner):
     def dump_config(self) -> None:
         self.logger.info(f"Config:\n{self.state.config.as_python()}")
         path = Path(self.work_dir, f"{self.config_file.stem}.py")
-        if not (path.exists() and path.samefile(self.config_file)):
-            with atomic_write(path) as file:
-                file.write(self.state.config.as_python().encode())
+        if path.exists() and path.samefile(self.config_file):
+            return
+        while path.exists() and not path.read_bytes().startswith(_SAVED_CONFIG_MARK):  # the user's own file
+            path = path.with_stem(f"{path.stem}_saved")
+        with atomic_write(path) as file:
+            file.write(_SAVED_CONFIG_MARK + self.state.config.as_python().encode())
 
     def save_checkpoint(self, out_dir: str, filename: str, *_: Any, **__: Any) -> None:
         steps = self.iter + 1

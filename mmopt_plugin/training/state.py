@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,17 +78,27 @@ class TrainingState:
                 f"optimizer.type is {current_class}, but the checkpoint holds the state of {saved_class}."
             )
         # torch takes hyperparameters from the checkpoint, which would silently undo an edit of the config.
-        configured = {"lr", "weight_decay", *self.config.optimizer}
+        configured = {*inspect.signature(type(optimizer)).parameters, *self.config.optimizer} - {"params"}
         settings = [
             {key: group[key] for key in configured & group.keys()} for group in optimizer.param_groups
         ]
         options = dcp.StateDictOptions(full_state_dict=self.config.use_fsdp)
         try:
-            dcp.set_optimizer_state_dict(self.transformer, optimizer, saved, options=options)
+            dcp.set_optimizer_state_dict(self.transformer, optimizer, self._regrouped(saved), options=options)
         except ValueError as error:
             raise ConfigError(f"optimizer does not fit the checkpoint: {error}") from error
         for group, values in zip(optimizer.param_groups, settings, strict=True):
             group.update(values)
+
+    def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """State is saved by parameter name, so it outlives a change of constructor or ``paramwise_cfg``."""
+        names = {parameter: name for name, parameter in self.transformer.named_parameters()}
+        old_groups = {name: group for group in saved["param_groups"] for name in group["params"]}
+        groups = []
+        for group in self.optim_wrapper.optimizer.param_groups:
+            members = [names[parameter] for parameter in group["params"]]
+            groups.append({**old_groups.get(members[0], group), "params": members})
+        return {**saved, "param_groups": groups}
 
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

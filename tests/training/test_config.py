@@ -105,6 +105,9 @@ def test_python_yaml_and_json_give_the_same_run(tmp_path):
         ({"data.type": "ImageFolder"}, ["load_from"]),
         ({"load_from": "somewhere"}, ["load_from", "ImageFolder"]),
         ({"use_fsdp": True}, ["use_fsdp", "torchrun"]),
+        ({"model.guidance_embeds": True}, ["model: its sizes"]),
+        ({"optimizer": dict(_delete_=True, type="LBFGS", lr=1)}, ["optimizer.type", "closure"]),
+        ({"optimizer": dict(_delete_=True, type="Adafactor"), "auto_lr": None}, ["optimizer.lr"]),
     ],
 )
 def test_a_bad_value_gets_one_message_that_names_the_key(options, words, tmp_path, capsys):

@@ -165,3 +165,17 @@ def test_format_version_1_still_resumes(tmp_path):
     torch.testing.assert_close(checkpoint(tmp_path, 6)["losses"], expected["losses"], rtol=1e-3, atol=0)
     name = "transformer_blocks.0.ff.conv_point.weight"
     torch.testing.assert_close(exported(tmp_path)[name], expected["ema_state_dict"][name], rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion8bit"])
+def test_groups_and_arguments_follow_the_config_on_resume(name, tmp_path):
+    optimizer = dict(_delete_=True, type=name, lr=1e-3, constructor="ParamwiseConstructor")
+    train(tmp_path, {**SHORT, "max_steps": 2, "optimizer": dict(optimizer, betas=(0.5, 0.6))})
+    slower = dict(optimizer, paramwise_cfg=dict(custom_keys=dict(attn=dict(lr_mult=0.5))))
+    train(tmp_path, {**SHORT, "max_steps": 3, "optimizer": slower}, "--resume")
+
+    saved = checkpoint(tmp_path, 3)["optimizer"]
+    rest, attention = saved["param_groups"]
+    assert attention["lr"] == rest["lr"] / 2 > 0
+    assert attention["betas"][0] == rest["betas"][0] == 0.9
+    assert {int(state["step"]) for state in saved["state"].values()} == {3}

@@ -231,3 +231,21 @@ def test_the_recipes(name, optimizer, lr, batch, warm_up, clip, parameters, stat
     assert f"Learning rate: {lr * math.sqrt(batch / 256):.6g} " in output
     assert f"state for {parameters}" in output and f": {optimizer} {state}" in output
     assert ("AdamW 12.8 GB" in output) == ("1600m" in name)
+
+
+def test_a_users_file_with_the_saved_configs_name_is_left_alone(tmp_path):
+    (tmp_path / "sana_came8bit.py").write_text("print('mine')\n")
+    train(tmp_path, {"max_steps": 1})
+    assert (tmp_path / "sana_came8bit.py").read_text() == "print('mine')\n"
+    assert "max_steps = 1\n" in (tmp_path / "sana_came8bit_saved.py").read_text()
+
+
+def test_an_optimizer_that_cannot_be_sized_in_advance_still_trains(tmp_path):
+    optimizer = dict(_delete_=True, type="torch.optim.Adafactor", lr=1e-3)
+    summary = train(tmp_path, {"max_steps": 2, "optimizer": optimizer})
+    assert 0 < summary["state_bytes"] < 8 * summary["parameters"]
+
+
+def test_a_back_end_that_cannot_run_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mmopt_plugin.kernels.triton.batch.INTERPRETED", torch.cuda.is_available())
+    assert "optimizer.backend" in refusal(capsys, tmp_path, {"optimizer.backend": "triton"})
