@@ -145,7 +145,7 @@ def test_a_custom_key_replaces_one_field_and_multiplies_the_base(constructor):
     assert changed(model, cfg) == {"0.bias": (3, 0.5), "1.bias": (2, 5)}
 
 
-@pytest.mark.parametrize(("constructor", "winner"), zip(BOTH, [3, 2], strict=True))
+@pytest.mark.parametrize(("constructor", "winner"), list(zip(BOTH, [3, 2], strict=True)))
 def test_which_key_wins(constructor, winner):
     keys = {"0.weight": dict(lr_mult=2), "weight": dict(lr_mult=3, decay_mult=4)}
     assert changed(nn.Sequential(nn.Linear(2, 2)), config(constructor, custom_keys=keys)) == {
