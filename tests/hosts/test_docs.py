@@ -93,3 +93,20 @@ def test_the_accelerate_loop_learns_and_resumes_exactly(tmp_path):
     assert sum(losses[-10:]) < 0.7 * sum(losses[:10])
     assert later_losses == losses[30:]
     toy.assert_same_weights(resumed, whole)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [toy.ROOT / "README.md", *(toy.ROOT / "docs").glob("*.md")]
+    reached = set()
+    for page in pages:
+        for path, anchor in re.findall(
+            r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+        ):
+            target = page.parent / path if path else page
+            assert target.is_file(), f"{page.name} links to {path}"
+            reached.add(target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
+    assert reached >= set(pages[1:])
