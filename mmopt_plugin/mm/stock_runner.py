@@ -21,8 +21,9 @@ from mmengine.registry import MODELS, RUNNERS, DefaultScope, Registry
 from mmengine.runner import Runner, find_latest_checkpoint
 
 from mmopt_plugin.lr.scaling import ScalingRule
-from mmopt_plugin.mm.arguments import from_text
+from mmopt_plugin.mm.arguments import Signature, from_text
 from mmopt_plugin.mm.builder import describe_groups
+from mmopt_plugin.mm.hosts import find_optimizer, is_ours
 from mmopt_plugin.mm.optim_wrapper import read_wrapper_settings
 from mmopt_plugin.mm.optimizer_spec import OptimizerSpec
 from mmopt_plugin.paramwise.rules import Rules
@@ -58,11 +59,13 @@ def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
     with _naming_unknown_types():
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
             _convert_optimizer_settings(cfg.optim_wrapper)
+            _check_momentum_schedulers(cfg)
             scaling = _add_hooks(cfg)
             if dry_run:
                 print(_dry_run_report(cfg, scaling))
                 return
         _choose_checkpoint(cfg, resume)
+        _spare_the_config_file(cfg)
         with _processes(cfg):
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
             runner.train()
@@ -120,6 +123,24 @@ def _convert_optimizer_settings(optim_wrapper: Any) -> None:
     optim_wrapper.update({key: value for key, value in read_wrapper_settings(own).items() if key != "type"})
 
 
+def _check_momentum_schedulers(cfg: Config) -> None:
+    names = [_name_of(scheduler.get("type")) for scheduler in _as_list(cfg.get("param_scheduler"))]
+    schedulers = [name for name in names if name.endswith("Momentum")]
+    if not schedulers or not (optimizer := cfg.optim_wrapper.get("optimizer")):
+        return
+    name = optimizer.get("optimizer_type", optimizer.get("type"))
+    cls = find_optimizer("optimizer.type", name, "mmengine", optimizer.get("_scope_"))
+    if is_ours(cls):
+        arguments = Signature(cls).parameters
+        if "momentum" not in arguments and not (
+            "betas" in arguments and len(arguments["betas"].default) == 2
+        ):
+            raise ConfigError(
+                f"param_scheduler: {schedulers[0]} needs an optimizer with momentum or exactly two betas, "
+                f"such as Lion or LARS. {cls.__name__} has neither."
+            )
+
+
 def _add_hooks(cfg: Config) -> ScalingRule | None:
     """``auto_lr`` is replaced by its hook, so the config saved in the work dir scales once too."""
     hooks = _as_list(cfg.get("custom_hooks"))
@@ -158,6 +179,15 @@ def _choose_checkpoint(cfg: Config, resume: bool) -> None:
         cfg.resume = True
 
 
+def _spare_the_config_file(cfg: Config) -> None:
+    """A Runner saves its config in the work dir under the file's own name, even over that very file."""
+    if not cfg.filename:
+        return
+    copy_path = Path(cfg.work_dir, Path(cfg.filename).name)
+    if copy_path.exists() and copy_path.samefile(cfg.filename):
+        object.__setattr__(cfg, "_filename", str(copy_path.with_stem(f"{copy_path.stem}_saved")))
+
+
 def _latest_checkpoint(work_dir: Path) -> Path | None:
     if (work_dir / "last_checkpoint").exists() and (recorded := find_latest_checkpoint(str(work_dir))):
         # The record holds a full path, which is stale if the folder was moved or copied.
@@ -175,9 +205,8 @@ def _dry_run_report(cfg: Config, scaling: ScalingRule | None) -> str:
         raise ConfigError("--dry-run needs optim_wrapper.optimizer; it cannot describe several optimizers.")
     optimizer_cfg = copy.deepcopy(wrapper.optimizer)
     spec = OptimizerSpec.from_config(optimizer_cfg, "mmengine")
-    if (
-        "optimizer_type" in spec.arguments
-    ):  # ZeRO needs the other processes, and leaves the groups as they are
+    # ZeRO needs the other processes, and leaves the groups as they are.
+    if "optimizer_type" in spec.arguments:
         kept = {key: value for key, value in spec.arguments.items() if key in spec.signature.parameters}
         optimizer_cfg = type(optimizer_cfg)(type=spec.arguments["optimizer_type"], **kept)
     optimizer_cfg["constructor"] = wrapper.get("constructor", "DefaultOptimWrapperConstructor")

@@ -12,6 +12,7 @@ from mmengine import Config
 from mmopt_plugin.mm.config_file import read_config
 from mmopt_plugin.mm.safe_load import load_checkpoint
 from mmopt_plugin.mm.stock_runner import run_stock_config
+from mmopt_plugin.optim import OPTIMIZERS
 from mmopt_plugin.settings import ConfigError
 from mmopt_plugin.training.cli import main
 
@@ -179,3 +180,23 @@ def test_an_override_that_a_runner_would_ignore_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="unknown key 'max_steps'"):
         read_config(path, {"max_steps": 5})
     assert read_config(path, {"load_from": "a.pth", "auto_lr.rule": "sqrt"}).auto_lr.rule == "sqrt"
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_momentum_scheduler_is_refused_where_mmengine_would_crash(tmp_path, name):
+    optimizer = dict(type=name, lr=0.01, backend="reference")
+    schedule = [dict(type="ConstantMomentum", factor=0.5)]
+    settings = toy.settings(tmp_path, optim_wrapper=toy.wrapper(optimizer), param_scheduler=schedule)
+    if "Lion" in name or "LARS" in name:
+        run(settings, dry_run=True)
+    else:
+        with pytest.raises(ConfigError, match=f"ConstantMomentum needs .* {name} has neither"):
+            run(settings)
+
+
+def test_a_config_inside_the_work_dir_is_left_alone(tmp_path):
+    text = f"// mine\n{json.dumps(toy.settings(tmp_path, auto_lr=AUTO_LR))}"
+    (tmp_path / "c.json").write_text(text)
+    assert main(["--cfg", str(tmp_path / "c.json")]) == 0
+    assert (tmp_path / "c.json").read_text() == text
+    assert read_config(tmp_path / "c_saved.json").model.type == "ToyRegressor"
