@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import os
 from pathlib import Path
@@ -24,7 +25,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_triton_interpreter():
-    """It patches Triton's whole language again on every call of a helper, which is 2/3 of its time."""
+    """Most of its time goes to patching Triton's whole language again on every call of a helper, and to
+    overflow checks whose results it discards.
+    """
     if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         yield
         return
@@ -45,4 +48,7 @@ def _quicker_triton_interpreter():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_lang", patch_once_per_launch)
         patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        builder = interpreter.interpreter_builder
+        if not builder.options.debug:
+            patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         yield

@@ -143,6 +143,7 @@ def install(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_used_until_any_kernel_source_changes(install):
     outputs = [step_in_a_new_process(install, NUMBA_DEBUG_CACHE="1").stdout for _ in range(2)]
     with (install / "mmopt_plugin/kernels/cpu/memory.py").open("a") as source:
@@ -152,6 +153,7 @@ def test_the_disk_cache_is_used_until_any_kernel_source_changes(install):
     assert all("[-0.5, -0.5, -0.5]" in output for output in outputs)
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_write_still_steps(install):
     """A file in each cache folder's place stops root too, where permissions would not."""
     blocked = install / "mmopt_plugin/kernels/cpu/__pycache__"

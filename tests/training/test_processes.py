@@ -15,6 +15,8 @@ from training.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 # The model's own dropout differs between processes; the data and the noise do not.
 OPTIONS = {**SHORT, "model.dropout": 0, "train_batch_size": 2, "max_steps": 9}
 
@@ -57,7 +59,6 @@ def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, tmp_path):
     assert_close_runs(tmp_path / "alone", one)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     one, three, options = tmp_path / "one", tmp_path / "three", split(3, use_fsdp=use_fsdp)
@@ -69,7 +70,6 @@ def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     assert_same_run(three, tmp_path / "resumed", 9)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -85,7 +85,6 @@ def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 9)
 
 
-@pytest.mark.slow
 def test_divergence_stops_every_process(tmp_path):
     options = split(2, use_fsdp=True, **{"optimizer.lr": 1e30})
     result = launch(tmp_path, options, processes=2, cfg="digits/sana_lion.py")

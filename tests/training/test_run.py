@@ -110,7 +110,13 @@ def test_every_optimizer_has_a_fragment_and_a_digits_config():
         assert {read_config(path).optimizer.type for path in shipped_configs().glob(pattern)} >= classes
 
 
-@pytest.mark.parametrize("name", sorted(set(DIGITS_CONFIGS) - {DEMO}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if "pixart" in name else pytest.mark.slow)
+        for name in sorted(set(DIGITS_CONFIGS) - {DEMO})
+    ],
+)
 def test_the_loss_clearly_falls(name, tmp_path):
     train(tmp_path, {"max_steps": 100, "train_batch_size": 16}, cfg=name)
     losses = checkpoint(tmp_path, 100)["losses"]
