@@ -36,18 +36,6 @@ def build_optimizer(model: nn.Module, optimizer_cfg: Any) -> Optimizer:
     return built if isinstance(built, Optimizer) else built.optimizer  # mmengine's return a wrapper
 
 
-def parameter_groups(
-    model: nn.Module, optimizer_cfg: Any
-) -> tuple[Any, list[dict[str, Any]], dict[str, Any]]:
-    """``(cls, groups, kwargs)``, such that ``cls(groups, **kwargs)`` is what ``build_optimizer`` builds."""
-    constructor = _constructor_for(optimizer_cfg)
-    if isinstance(constructor, Constructor):
-        spec, groups = constructor._spec, constructor._group(constructor._rules.assign(model))
-    else:
-        spec, groups = _spec_of(optimizer_cfg), build_optimizer(model, optimizer_cfg).param_groups
-    return spec.cls, groups, dict(spec.arguments)
-
-
 def describe_groups(model: nn.Module, optimizer_cfg: Any) -> str:
     """A table of example names, size, lr, decay and the rule that set them. The meta device will do."""
     constructor = _constructor_for(optimizer_cfg)
@@ -69,17 +57,9 @@ def describe_groups(model: nn.Module, optimizer_cfg: Any) -> str:
     )
 
 
-def _split(optimizer_cfg: Any) -> tuple[dict[str, Any], Any, Any]:
-    settings = as_dict("optimizer", optimizer_cfg)
-    return settings, settings.pop("constructor", None), settings.pop("paramwise_cfg", None)
-
-
-def _spec_of(optimizer_cfg: Any) -> OptimizerSpec:
-    return OptimizerSpec.from_config(_split(optimizer_cfg)[0], host_of(optimizer_cfg))
-
-
 def _constructor_for(optimizer_cfg: Any) -> Any:
-    settings, cls, paramwise_cfg = _split(optimizer_cfg)
+    settings = as_dict("optimizer", optimizer_cfg)
+    cls, paramwise_cfg = settings.pop("constructor", None), settings.pop("paramwise_cfg", None)
     host = host_of(optimizer_cfg)
     constructor_host = host or "mmengine"
     if cls is None:
@@ -94,7 +74,7 @@ def _constructor_for(optimizer_cfg: Any) -> Any:
 
     if cls in CONSTRUCTORS.values():
         return cls(settings, paramwise_cfg, _host=host)
-    spec = _spec_of(optimizer_cfg)
+    spec = OptimizerSpec.from_config(settings, host)
     settings = dict(type=spec.cls, **spec.arguments)
     paramwise_cfg = copy.deepcopy(paramwise_cfg)  # theirs may change it
     return cls(dict(optimizer=settings) if constructor_host == "mmengine" else settings, paramwise_cfg)

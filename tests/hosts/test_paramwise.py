@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from mmopt_plugin import build_optimizer
-from mmopt_plugin.mm.builder import describe_groups, parameter_groups
+from mmopt_plugin.mm.builder import describe_groups
 from mmopt_plugin.settings import ConfigError
 
 BOTH = ["MyOptimizerConstructor", "ParamwiseConstructor"]
@@ -218,7 +218,7 @@ def test_mistakes_are_named(paramwise_cfg, message):
         build_optimizer(nn.Linear(2, 2), config(**paramwise_cfg))
 
 
-def test_the_report_and_the_pieces_on_the_meta_device():
+def test_the_report_and_the_optimizer_on_the_meta_device():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(1000, 1000), nn.LayerNorm(1000), nn.Linear(1, 7, bias=False))
     model[2].requires_grad_(False)
@@ -229,8 +229,9 @@ def test_the_report_and_the_pieces_on_the_meta_device():
         "2 2,000 2e-06 0 norm_decay_mult 1.weight, 1.bias",
         "1 7 - - frozen 2.weight",
     ]
-    cls, groups, arguments = parameter_groups(model, cfg)
-    assert (cls, len(groups), arguments) == (torch.optim.SGD, 3, dict(lr=2e-6, weight_decay=1.0))
+    optimizer = build_optimizer(model, cfg)
+    assert (type(optimizer), len(optimizer.param_groups)) == (torch.optim.SGD, 3)
+    assert (optimizer.defaults["lr"], optimizer.defaults["weight_decay"]) == (2e-6, 1.0)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "CAMEWrapper"])
