@@ -10,7 +10,7 @@ from mmengine.device import get_device
 
 from mmopt_plugin.lr.scaling import ScalingRule
 from mmopt_plugin.mm.arguments import Signature, from_text
-from mmopt_plugin.mm.hosts import find_optimizer, is_ours
+from mmopt_plugin.mm.hosts import SCOPE, find_optimizer, package_of
 from mmopt_plugin.mm.optim_wrapper import read_wrapper_settings
 from mmopt_plugin.mm.optimizer_spec import OptimizerSpec
 from mmopt_plugin.paramwise.rules import Rules
@@ -88,14 +88,14 @@ def check_momentum_schedulers(cfg: Config) -> None:
         return
     name = optimizer.get("optimizer_type", optimizer.get("type"))
     cls = find_optimizer("optimizer.type", name, "mmengine", optimizer.get("_scope_"))
-    if is_ours(cls):
+    if package_of(cls) in (SCOPE, "came_pytorch"):
         arguments = Signature(cls).parameters
         if "momentum" not in arguments and not (
             "betas" in arguments and len(arguments["betas"].default) == 2
         ):
             raise ConfigError(
                 f"param_scheduler: {schedulers[0]} needs an optimizer with momentum or exactly two betas, "
-                f"such as Lion or LARS. {cls.__name__} has neither."
+                f"such as Lion or LARS. {_name_of(name)} has neither."
             )
 
 

@@ -69,7 +69,7 @@ def _spare_the_config_file(cfg: Config) -> None:
         return
     copy_path = Path(cfg.work_dir, Path(cfg.filename).name)
     if copy_path.exists() and copy_path.samefile(cfg.filename):
-        object.__setattr__(cfg, "_filename", str(copy_path.with_stem(f"{copy_path.stem}_saved")))
+        object.__setattr__(cfg, "_filename", None)  # the copy is then named after the time
 
 
 def _latest_checkpoint(work_dir: Path) -> Path | None:

@@ -182,9 +182,9 @@ def test_an_override_that_a_runner_would_ignore_is_refused(tmp_path):
     assert read_config(path, {"load_from": "a.pth", "auto_lr.rule": "sqrt"}).auto_lr.rule == "sqrt"
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "CAMEUpstream"])
 def test_a_momentum_scheduler_is_refused_where_mmengine_would_crash(tmp_path, name):
-    optimizer = dict(type=name, lr=0.01, backend="reference")
+    optimizer = dict(type=name, lr=0.01)
     schedule = [dict(type="ConstantMomentum", factor=0.5)]
     settings = toy.settings(tmp_path, optim_wrapper=toy.wrapper(optimizer), param_scheduler=schedule)
     if "Lion" in name or "LARS" in name:
@@ -199,4 +199,5 @@ def test_a_config_inside_the_work_dir_is_left_alone(tmp_path):
     (tmp_path / "c.json").write_text(text)
     assert main(["--cfg", str(tmp_path / "c.json")]) == 0
     assert (tmp_path / "c.json").read_text() == text
-    assert read_config(tmp_path / "c_saved.json").model.type == "ToyRegressor"
+    (saved,) = tmp_path.glob("*.py")
+    assert read_config(saved).model.type == "ToyRegressor"
