@@ -74,17 +74,15 @@ TRITON = [
     pytest.param(Backend("triton", "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
 FUSED = [pytest.param(Backend("cpu"), id="cpu"), *TRITON]
+BACKENDS = [
+    pytest.param(REFERENCE, id="reference"),
+    pytest.param(Backend("reference", "cuda"), id="cuda-reference", marks=pytest.mark.gpu),
+    *FUSED,
+]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_fused_backend = pytest.mark.parametrize("backend", FUSED)
-every_backend = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(REFERENCE, id="reference"),
-        pytest.param(Backend("reference", "cuda"), id="cuda-reference", marks=pytest.mark.gpu),
-        *FUSED,
-    ],
-)
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def noise(shape, seed):

@@ -3,7 +3,7 @@
 import pytest
 import sharded_runs as on_rank
 import torch
-from optimizer_cases import BY_NAME, CASES, every_case, weights
+from optimizer_cases import BY_NAME, CASES, Backend, Run, every_case, weights
 from ranks import Ranks
 
 from tools.model_shapes import shapes_of
@@ -24,6 +24,7 @@ def ranks():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [2, 3])
 def test_fsdp2_gives_the_single_process_result_on_fused_kernels(case, dtype, size, ranks):
+    Run(case, Backend("cpu"), [(9, 40), (7,)], dtype).steps(1)  # compile once, not on every rank
     for backends, _ in ranks[size].run(on_rank.follows_one_process, case.name, dtype, {}):
         assert backends.get("reference", 0) == (7 * 15 + 5 * 27 if case.name == "CAME" else 0)
 

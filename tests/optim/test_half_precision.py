@@ -3,6 +3,7 @@
 import pytest
 import torch
 from optimizer_cases import (
+    BACKENDS,
     BY_NAME,
     CASES,
     HALF_DTYPES,
@@ -34,10 +35,16 @@ def distance_from_ones(case, backend, dtype, **settings):
     return (1 - param.double()).mean().item()
 
 
-@every_backend
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if case.algorithm != "DoWG"], ids=lambda case: case.name
-)
+def long_runs():
+    """200 steps take the interpreter up to half a minute, so `make test` gives it only one optimizer."""
+    for case in (case for case in CASES if case.algorithm != "DoWG"):
+        for backend in BACKENDS:
+            slow = backend.values[0].interpreted and case.name != "CAME8BitWrapper"
+            marks = [*backend.marks, *[pytest.mark.slow] * slow]
+            yield pytest.param(case, *backend.values, id=f"{case.name}-{backend.id}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "backend"), list(long_runs()))
 def test_bf16_ones_move_as_far_as_in_fp64(case, backend):
     expected = distance_from_ones(case, REFERENCE, torch.float64)
     assert distance_from_ones(case, backend, torch.bfloat16) == pytest.approx(expected, rel=0.05)

@@ -107,6 +107,7 @@ def test_the_check_passes_whatever_the_users_settings(settings, backend, unverif
     assert report.backends(run.steps(1).optimizer) == {"triton": 360}
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_variants_compiles_cleanly():
     """`make test-gpu-kernels` compiles all of them."""
     tool = Path(__file__).parents[2] / "tools" / "check_gpu_kernels.py"
