@@ -15,7 +15,7 @@ import io
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -56,7 +56,7 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
         config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         _lift_train_section(config._cfg_dict, _assigned_names(filename))  # for the pure-Python style
     for key, value in (overrides or {}).items():
-        if _is_runner_config(config._cfg_dict):
+        if is_runner_config(config._cfg_dict):
             _refuse_idle_override(config._cfg_dict, key)
         _override(config._cfg_dict, key, value)
     _drop_delete_keys(config._cfg_dict)
@@ -183,13 +183,13 @@ def _assigned_names(filename: str) -> set[str]:
     return {target.id for target in targets if isinstance(target, ast.Name)}
 
 
-def _is_runner_config(settings: dict[str, Any]) -> bool:
-    return "optim_wrapper" in settings or "train_dataloader" in settings
+def is_runner_config(settings: Container[str]) -> bool:
+    return any(key in settings for key in ("optim_wrapper", "train_dataloader", "train_cfg"))
 
 
 def _lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[str]) -> None:
     section = settings.get("train")
-    if not isinstance(section, dict) or "type" in section or _is_runner_config(settings):
+    if not isinstance(section, dict) or "type" in section or is_runner_config(settings):
         return
     for key in section:
         if key in set_in_this_file and key in settings and settings[key] != section[key]:

@@ -13,7 +13,6 @@ from typing import Any
 
 from mmopt_plugin.settings import ConfigError, did_you_mean
 
-_RUNNER_KEYS = ("optim_wrapper", "train_dataloader", "train_cfg")
 _TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -97,12 +96,12 @@ def _value(text: str) -> Any:
 def _run(args: argparse.Namespace) -> None:
     # Imported here, so that --help and a wrong path answer without loading mmengine and diffusers.
     path = find_config(args.cfg)
-    from mmopt_plugin.mm.config_file import read_config
+    from mmopt_plugin.mm.config_file import is_runner_config, read_config
 
     overrides = dict(args.cfg_options)
     cfg = read_config(path, overrides)
     cfg.work_dir = args.work_dir or cfg.get("work_dir") or f"work_dirs/{path.stem}"
-    if any(key in cfg for key in _RUNNER_KEYS):
+    if is_runner_config(cfg):
         from mmopt_plugin.mm.stock_runner import run_stock_config
 
         run_stock_config(cfg, resume=args.resume, dry_run=args.dry_run)
