@@ -1,26 +1,6 @@
-import copy
-
 import pytest
-import torch
-from mmengine.logging import MessageHub, MMLogger
-from mmengine.registry import DefaultScope
-from mmengine.visualization import Visualizer
+from mmengine_globals import isolated_globals  # noqa: F401 (an autouse fixture)
 from training import tiny_pipelines
-
-
-@pytest.fixture(autouse=True)
-def isolated_globals():
-    """A Runner registers its logger, history and scope for the whole process, and seeds torch."""
-    managers = (MMLogger, MessageHub, DefaultScope, Visualizer)
-    before = [copy.copy(manager._instance_dict) for manager in managers]
-    with torch.random.fork_rng(devices=[]):
-        yield
-    for name, logger in MMLogger._instance_dict.items():
-        if name not in before[0]:
-            for handler in logger.handlers:
-                handler.close()
-    for manager, instances in zip(managers, before, strict=True):
-        manager._instance_dict = instances
 
 
 @pytest.fixture(scope="session")
