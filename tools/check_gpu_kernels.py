@@ -116,7 +116,7 @@ def compile_step(variant: Variant) -> list[tuple[str, Any]]:
 
     triton.runtime.driver.set_active(TargetOnlyDriver(variant.target))
     batch.launch, batch.runs_on = compile_only, lambda device: True
-    planning.verified_backend = lambda algorithm, slot, group: ("triton", None)  # that check must launch
+    planning.verified_backend = lambda algorithm, info, group: ("triton", None)  # that check must launch
     OPTIMIZERS[name]([param], lr=0.1, backend="triton", **settings).step()  # type: ignore[call-arg]
     return kernels
 

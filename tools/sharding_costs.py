@@ -12,7 +12,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from mmopt_plugin.backends.slot import padded
+from mmopt_plugin.backends.param_info import padded
 from mmopt_plugin.optimizers import OPTIMIZERS
 from mmopt_plugin.optimizers.base import engine_of
 from tools.model_shapes import MODELS, Shape, shapes_of

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.param_info import PITCH, Inputs, ParamInfo, Variant, padded
 from mmopt_plugin.backends.rule import Rule
-from mmopt_plugin.backends.slot import PITCH, Inputs, Slot, Variant, padded
 from mmopt_plugin.state.codes import BlockCode, HalfCode
 from mmopt_plugin.state.rounding import first_counter
 from mmopt_plugin.state.sharding import local
@@ -49,21 +49,21 @@ def has_rows(rule: Rule) -> bool:
     return rule.by_matrix or any(rule.codes)
 
 
-def variant_of(slot: Slot) -> Variant:
-    rule = slot.rule
+def variant_of(info: ParamInfo) -> Variant:
+    rule = info.rule
     assert rule.kernel is not None
     dtypes = tuple(code.dtype if code else torch.float32 for code in rule.codes)
     return Variant(
-        rule.kernel, slot.param.dtype, dtypes, any(code and code.stochastic for code in rule.codes)
+        rule.kernel, info.param.dtype, dtypes, any(code and code.stochastic for code in rule.codes)
     )
 
 
-def sizes(slot: Slot, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
-    shard, code = slot.shard, next(iter(slot.rule.codes), None)
+def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
+    shard, code = info.shard, next(iter(info.rule.codes), None)
     numel = math.prod(shard.local_shape)
-    columns = math.prod(shard.shape[1:]) if has_rows(slot.rule) else flat_columns
+    columns = math.prod(shard.shape[1:]) if has_rows(info.rule) else flat_columns
     rows = -(-numel // columns)
-    tile_rows = rows_per_tile(columns, slot.rule.by_matrix)
+    tile_rows = rows_per_tile(columns, info.rule.by_matrix)
     return {
         "rows": rows,
         "columns": columns,
@@ -74,27 +74,27 @@ def sizes(slot: Slot, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str
         "global_rows": math.prod(shard.shape[:1]),
         "global_numel": math.prod(shard.shape),
         "sharded": shard.mesh is not None,
-        "stochastic": slot.stochastic_rounding,
-        "rounding_key": slot.rounding_key,
+        "stochastic": info.stochastic_rounding,
+        "rounding_key": info.rounding_key,
         "first_element": shard.first_element,
         "scale_eps": int(np.float32(code.eps).view(np.int32)) if isinstance(code, HalfCode) else 0,
-        **{f"sums_{phase}_size": sums.numel() for phase, sums in enumerate(slot.sums)},
+        **{f"sums_{phase}_size": sums.numel() for phase, sums in enumerate(info.sums)},
     }
 
 
-def describe(slot: Slot, flat_columns: int, rows_per_tile: RowsPerTile) -> Entry:
-    fields, rule = sizes(slot, flat_columns, rows_per_tile), slot.rule
+def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> Entry:
+    fields, rule = sizes(info, flat_columns, rows_per_tile), info.rule
     # Scratch is PITCH scalars; a matrix adds two vectors over its columns and two over its rows.
     scratch = PITCH + rule.by_matrix * 2 * (padded(fields["columns"]) + padded(fields["rows"]))
-    workspace = slot.outcome.new_zeros(scratch + fields["tiles"] * max(map(len, slot.sums)))
+    workspace = info.outcome.new_zeros(scratch + fields["tiles"] * max(map(len, info.sums)))
 
-    tensors = {"weight": slot.weight, "outcome": slot.outcome, "scratch": workspace}
-    tensors.update({f"sums_{phase}": sums for phase, sums in enumerate(slot.sums)})
-    tensors.update({f"small_{index}": slot.state[name] for index, name in enumerate(rule.small_state)})
+    tensors = {"weight": info.weight, "outcome": info.outcome, "scratch": workspace}
+    tensors.update({f"sums_{phase}": sums for phase, sums in enumerate(info.sums)})
+    tensors.update({f"small_{index}": info.state[name] for index, name in enumerate(rule.small_state)})
     for index, name in enumerate(rule.full_state):
-        tensors[f"state_{index}"] = slot.state[name]
+        tensors[f"state_{index}"] = info.state[name]
         if rule.state[name].code is not None:
-            tensors[f"scales_{index}"] = slot.state[scale_key(name)]
+            tensors[f"scales_{index}"] = info.state[scale_key(name)]
     fields.update({name: local(tensor).data_ptr() for name, tensor in tensors.items()})
     fields["partials"] = fields["scratch"] + 4 * scratch
     for index in range(2):  # the elementwise driver always has two scalars: lend it those that a rule lacks

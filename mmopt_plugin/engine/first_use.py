@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.backends import choice
-from mmopt_plugin.backends.slot import Slot, Variant
+from mmopt_plugin.backends.param_info import ParamInfo, Variant
 from mmopt_plugin.backends.table import variant_of
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 from mmopt_plugin.engine.schedule import Member, Schedule
@@ -24,9 +24,9 @@ _NO_COMPILER = re.compile(r"C compiler|Python\.h|\b(gcc|cc|clang)\b")
 _failures: dict[tuple[torch.device, Variant, int, int], str | None] = {}
 
 
-def verified_backend(algorithm: Algorithm, slot: Slot, group: Group) -> tuple[str, str | None]:
+def verified_backend(algorithm: Algorithm, info: ParamInfo, group: Group) -> tuple[str, str | None]:
     """``"triton"`` if this weight's kernels work here, else ``"reference"`` and the reason."""
-    device, (variant, columns, block) = slot.weight.device, choice.load("triton").probe_of(slot)
+    device, (variant, columns, block) = info.weight.device, choice.load("triton").probe_of(info)
     if (key := (device, variant, columns, block)) not in _failures:
         _failures[key] = _failure(algorithm, variant, device, columns, {**group, "block_size": block})
     if (failure := _failures[key]) is None:
@@ -67,8 +67,10 @@ def _probe(
         param = torch.zeros(shape, dtype=variant.weight_dtype, device=device)
         rule = algorithm.rule(shape, group, {})
         state = conformed({}, rule.state, param, algorithm.packing, copy=False)
-        slot = Slot(param, state, Shard(shape, shape), rule, 1, True, param.new_zeros(2, dtype=torch.float32))
-        if variant_of(slot) == variant._replace(aligned=False):
+        info = ParamInfo(
+            param, state, Shard(shape, shape), rule, 1, True, param.new_zeros(2, dtype=torch.float32)
+        )
+        if variant_of(info) == variant._replace(aligned=False):
             break
     generator = torch.Generator("cpu").manual_seed(0)
     random = torch.randn(4, *shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -77,11 +79,11 @@ def _probe(
     param.copy_(start).grad = torch.empty_like(param)
 
     settings = SettingsReader(algorithm, algorithm.name).settings_of(group)
-    schedule = Schedule(algorithm, [Member.of(slot, backend)], type(settings.hyperparameters))
+    schedule = Schedule(algorithm, [Member.of(info, backend)], type(settings.hyperparameters))
     skipped = []
     for state["step"], grad in enumerate(grads, 1):
-        schedule.run([slot.grad.copy_(grad).data_ptr()], [state["step"]], [settings], [_LR])
-        skipped.append(slot.outcome[0].clone())
+        schedule.run([info.grad.copy_(grad).data_ptr()], [state["step"]], [settings], [_LR])
+        skipped.append(info.outcome[0].clone())
     plain = {name: StateSpec(spec.shape) for name, spec in rule.state.items()}
     results = conformed(state, plain, param, Packing(), copy=False)
     del results["step"]

@@ -69,9 +69,9 @@ def notice_lone_parameter(name: str, seat: Seat, seed: int) -> None:
     """With an optimizer each, all parameters have the number 0, and so the same random bits."""
     if not (seat.plan and seat.plan.member) or name in _told_of_lone_parameters:
         return
-    slot = seat.plan.member.slot
-    rounds_weights = slot.stochastic_rounding and seat.param.element_size() == 2
-    if not rounds_weights and not any(code and code.stochastic for code in slot.rule.codes):
+    info = seat.plan.member.info
+    rounds_weights = info.stochastic_rounding and seat.param.element_size() == 2
+    if not rounds_weights and not any(code and code.stochastic for code in info.rule.codes):
         return
     other = _lone_parameters[seed]() if seed in _lone_parameters else None
     _lone_parameters[seed] = weakref.ref(seat.param)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.backends import choice
-from mmopt_plugin.backends.slot import Slot
+from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm
 from mmopt_plugin.engine.fingerprint import take_fingerprint
 from mmopt_plugin.engine.first_use import verified_backend
@@ -64,17 +64,17 @@ def make_plan(
         del state[key]
     state.update(declared)
 
-    slot = Slot(
+    info = ParamInfo(
         param, state, shard, rule, parameter_key(group["seed"], number), group["stochastic_rounding"], outcome
     )
     backend, reason, member = "reference", None, None
     if param.numel():
-        backend, reason = choice.choose(group["backend"], rule, slot.weight, slot.grad)
+        backend, reason = choice.choose(group["backend"], rule, info.weight, info.grad)
         if backend != "reference" and shares_memory:
             backend, reason = "reference", "two parameters share their memory"
         if backend == "triton":
-            backend, reason = verified_backend(algorithm, slot, group)
-        member = Member.of(slot, backend)
+            backend, reason = verified_backend(algorithm, info, group)
+        member = Member.of(info, backend)
     is_ours = [isinstance(declared.get(key), Tensor) for key in state]
     (columns, addresses, sizes, ids), _ = take_fingerprint([param], [param.grad], [state], is_ours)
     fingerprint = tuple(item for (item,) in columns), addresses, sizes, ids, is_ours

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.backends import choice
-from mmopt_plugin.backends.slot import Batch, Inputs, Slot
+from mmopt_plugin.backends.param_info import Batch, Inputs, ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm
 from mmopt_plugin.engine.settings import Settings
 from mmopt_plugin.state import sharding
@@ -36,15 +36,15 @@ _batch_key = functools.cache(BatchKey)
 class Member(NamedTuple):
     """A weight, described once for its back end, so that any subset is quickly put together."""
 
-    slot: Slot
+    info: ParamInfo
     batch_key: BatchKey
     description: Any
 
     @classmethod
-    def of(cls, slot: Slot, backend: str) -> Member:
-        module, is_sharded = choice.load(backend), slot.shard.mesh is not None
-        key = _batch_key(backend, module.variant_of(slot), slot.weight.device, len(slot.sums), is_sharded)
-        return cls(slot, key, module.describe(slot))
+    def of(cls, info: ParamInfo, backend: str) -> Member:
+        module, is_sharded = choice.load(backend), info.shard.mesh is not None
+        key = _batch_key(backend, module.variant_of(info), info.weight.device, len(info.sums), is_sharded)
+        return cls(info, key, module.describe(info))
 
 
 class Schedule:
@@ -68,11 +68,11 @@ class Schedule:
 
         self._phases = 1 + max((key.reductions for key in rows), default=0)
         self.has_shards = any(key.is_sharded for key in rows)
-        pools: dict[Any, list[Slot]] = defaultdict(list)
+        pools: dict[Any, list[ParamInfo]] = defaultdict(list)
         for member in filter(None, members if self.has_shards else ()):
-            if (shard := member.slot.shard).mesh is not None:
-                sums = member.slot.sums[0]
-                pools[sums.device, sums.dtype, shard.mesh, shard.placements].append(member.slot)
+            if (shard := member.info.shard).mesh is not None:
+                sums = member.info.sums[0]
+                pools[sums.device, sums.dtype, shard.mesh, shard.placements].append(member.info)
         self._pools = list(pools.values())
 
     def run(
@@ -90,7 +90,7 @@ class Schedule:
             for batch, _ in self._batches:
                 batch.run(phase)
             for pool in self._pools:
-                if sums := [slot.sums[phase] for slot in pool if phase < len(slot.sums)]:
+                if sums := [info.sums[phase] for info in pool if phase < len(info.sums)]:
                     sharding.all_reduce(sums, pool[0].shard, reach_replicas=phase == 0)
 
     def _inputs(

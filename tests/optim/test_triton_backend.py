@@ -51,8 +51,8 @@ def test_many_chunks_and_tiles(name, kept, backend, monkeypatch):
     shapes = [(1100, 2240), (700, 1153), (40_000, 4), (9000, 27), (2100, 200), (300_000,)]
     if backend.interpreted:
         Run(case, backend, [(11, 40), (90,)], torch.bfloat16).steps(1)  # the first-use checks, at full speed
-        monkeypatch.setattr(batch, "_whole_tile", lambda slot: batch.ChunkShape(4, 16, kept))
-        monkeypatch.setattr(batch, "_rows_per_tile", lambda slot, columns, by_matrix: 8)
+        monkeypatch.setattr(batch, "_whole_tile", lambda info: batch.ChunkShape(4, 16, kept))
+        monkeypatch.setattr(batch, "_rows_per_tile", lambda info, columns, by_matrix: 8)
         monkeypatch.setattr(batch.tiling, "FLAT", batch.ChunkShape(1, 24, 1))
         shapes, blocks = [(11, 40), (220,)], {}
     settings = blocks if "block_size" in case.settings else {}
@@ -215,10 +215,10 @@ def test_an_old_triton_is_named_as_the_cause(backend, unverified, monkeypatch):
 @pytest.mark.parametrize("backend", TRITON[:1])
 @pytest.mark.parametrize("name", [*ONE_PER_KERNEL, "Lion", "DoWG", "LARS32bit"])
 def test_the_check_passes_at_the_size_that_a_gpu_gets(name, backend, unverified, monkeypatch):
-    def as_on_a_gpu(slot):
+    def as_on_a_gpu(info):
         with monkeypatch.context() as patch:
             patch.setattr(batch, "INTERPRETED", False)
-            return probe_of(slot)
+            return probe_of(info)
 
     probe_of = batch.probe_of
     monkeypatch.setattr(batch, "probe_of", as_on_a_gpu)

@@ -8,7 +8,7 @@ import torch
 from optimizer_cases import BY_NAME
 
 from mmopt_plugin.backends import table
-from mmopt_plugin.backends.slot import Slot
+from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import Shard
 
@@ -25,21 +25,21 @@ def slot_of(name, shape, ranks=1, **settings):
     group = {**optimizer.param_groups[0], "min_8bit_size": 0}
     rule = engine_of(optimizer).algorithm.rule(shape, group, {})
     shard = Shard(shape, (math.ceil(shape[0] / ranks), *shape[1:]))
-    return Slot(torch.empty(shard.local_shape, device="meta"), {}, shard, rule, 0, True, torch.zeros(2))
+    return ParamInfo(torch.empty(shard.local_shape, device="meta"), {}, shard, rule, 0, True, torch.zeros(2))
 
 
-def tile_sizes(slot):
-    sizes = batch.sizes_of(slot)
+def tile_sizes(info):
+    sizes = batch.sizes_of(info)
     edges = np.arange(sizes["tiles"] + 1) * sizes["tile_rows"] * sizes["columns"]
     return np.diff(edges.clip(max=sizes["numel"]))
 
 
-def busy_share(slot):
+def busy_share(info):
     """The elements, as a share of the lanes of all the chunks that cover them."""
-    sizes, chunk = batch.sizes_of(slot), batch.chunk_shape(slot)
+    sizes, chunk = batch.sizes_of(info), batch.chunk_shape(info)
     blocks = np.diff([*range(0, sizes["columns"], sizes["block"]), sizes["columns"]])
     across = np.ceil(blocks / chunk.columns).sum()
-    down = np.ceil(tile_sizes(slot) / sizes["columns"] / chunk.rows).sum()
+    down = np.ceil(tile_sizes(info) / sizes["columns"] / chunk.rows).sum()
     return sizes["numel"] / (down * across * chunk.rows * chunk.columns)
 
 
@@ -59,9 +59,9 @@ def test_no_row_length_idles_more_than_half_of_the_lanes(name):
 @pytest.mark.parametrize("name", ["CAME8BitWrapper", "AdamW8bit", "Lion8bit", "DoWG8bit", "LARS8bit"])
 @pytest.mark.parametrize("columns", [3, 8, 9, 32, 33, 129, 256, 257, 2048, 5600])
 def test_a_block_of_the_default_size_is_computed_once(name, columns):
-    slot = slot_of(name, (64, columns), **({"momentum": 0.9} if name == "LARS8bit" else {}))
-    chunk = batch.chunk_shape(slot)
-    assert any(slot.rule.codes) and chunk.kept * chunk.columns >= batch.sizes_of(slot)["block"]
+    info = slot_of(name, (64, columns), **({"momentum": 0.9} if name == "LARS8bit" else {}))
+    chunk = batch.chunk_shape(info)
+    assert any(info.rule.codes) and chunk.kept * chunk.columns >= batch.sizes_of(info)["block"]
 
 
 @pytest.mark.parametrize("name", ["CAMEWrapper", "CAME8BitWrapper", "AdamW8bit", "Lion"])
@@ -74,8 +74,8 @@ def test_a_rank_of_eight_has_many_even_tiles(name):
 
 @pytest.mark.parametrize("ranks", [1, 2, 8, 64])
 def test_partial_sums_take_little_room_on_any_rank(ranks):
-    slots = [slot_of("CAMEWrapper", shape, ranks) for shape in SANA_BLOCK]
-    floats = sum(len(tile_sizes(slot)) * len(slot.sums[0]) for slot in slots)
+    infos = [slot_of("CAMEWrapper", shape, ranks) for shape in SANA_BLOCK]
+    floats = sum(len(tile_sizes(info)) * len(info.sums[0]) for info in infos)
     assert floats <= 0.017 * sum(map(math.prod, SANA_BLOCK))
 
 
@@ -88,8 +88,8 @@ def test_the_first_use_check_runs_the_kernels_that_the_weight_will(name, columns
         return slot_of(name, (9, columns), **({"block_size": block_size} if takes_blocks else {}))
 
     monkeypatch.setattr(batch, "INTERPRETED", False)
-    monkeypatch.setattr(batch, "_is_aligned", lambda slot: batch.sizes_of(slot)["columns"] % 4 == 0)
-    slot = slot_with(columns, block_size)
-    variant, *sizes = batch.probe_of(slot)
-    assert batch.chunk_shape(slot_with(*sizes)) == batch.chunk_shape(slot)
-    assert not table.has_rows(slot.rule) or batch.variant_of(slot_with(*sizes))[0] == variant
+    monkeypatch.setattr(batch, "_is_aligned", lambda info: batch.sizes_of(info)["columns"] % 4 == 0)
+    info = slot_with(columns, block_size)
+    variant, *sizes = batch.probe_of(info)
+    assert batch.chunk_shape(slot_with(*sizes)) == batch.chunk_shape(info)
+    assert not table.has_rows(info.rule) or batch.variant_of(slot_with(*sizes))[0] == variant

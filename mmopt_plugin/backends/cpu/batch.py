@@ -18,8 +18,8 @@ from mmopt_plugin.backends import table
 from mmopt_plugin.backends.cpu.simd import LANES
 from mmopt_plugin.backends.cpu.threads import run_on_threads
 from mmopt_plugin.backends.cpu.worker import COLLECT, SWEEP, Launch, Task, compiled, stages_of
+from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant, padded
 from mmopt_plugin.backends.rule import Rule
-from mmopt_plugin.backends.slot import Inputs, Slot, Variant, padded
 
 _LaunchArray = ctypes.c_int64 * len(Launch._fields)
 _FLAT_COLUMNS = 2048
@@ -55,13 +55,13 @@ def _rows_per_tile(rows: int, columns: int, by_matrix: bool) -> int:
     return math.ceil(rows / (2 * math.ceil(rows / (2 * most)))) if by_matrix and rows > most else most
 
 
-def variant_of(slot: Slot) -> Variant:
-    return table.variant_of(slot)
+def variant_of(info: ParamInfo) -> Variant:
+    return table.variant_of(info)
 
 
-def describe(slot: Slot) -> table.Entry:
-    rows = math.prod(slot.shard.local_shape[:1])
-    return table.describe(slot, _FLAT_COLUMNS, functools.partial(_rows_per_tile, rows))
+def describe(info: ParamInfo) -> table.Entry:
+    rows = math.prod(info.shard.local_shape[:1])
+    return table.describe(info, _FLAT_COLUMNS, functools.partial(_rows_per_tile, rows))
 
 
 class Batch:

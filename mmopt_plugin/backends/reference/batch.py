@@ -8,52 +8,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.param_info import Inputs, ParamInfo, padded
 from mmopt_plugin.backends.reference.view import View
 from mmopt_plugin.backends.reference.workspace import Workspace
 from mmopt_plugin.backends.rule import Passes
-from mmopt_plugin.backends.slot import Inputs, Slot, padded
 
 
-def variant_of(slot: Slot) -> torch.dtype:
-    return slot.param.dtype
+def variant_of(info: ParamInfo) -> torch.dtype:
+    return info.param.dtype
 
 
-def describe(slot: Slot) -> tuple[Slot, Tensor]:
-    return slot, slot.outcome[0]
+def describe(info: ParamInfo) -> tuple[ParamInfo, Tensor]:
+    return info, info.outcome[0]
 
 
 class Batch:
     def __init__(
-        self, dtype: torch.dtype, hyperparameters: Any, members: Sequence[tuple[Slot, Tensor]]
+        self, dtype: torch.dtype, hyperparameters: Any, members: Sequence[tuple[ParamInfo, Tensor]]
     ) -> None:
-        self._slots, self._verdicts = map(list, zip(*members, strict=True))
+        self._infos, self._verdicts = map(list, zip(*members, strict=True))
         self._dtype, self._hyperparameters = dtype, hyperparameters
-        self._waiting: list[tuple[Slot, View, Passes, Sequence[Tensor] | None]] = []
+        self._waiting: list[tuple[ParamInfo, View, Passes, Sequence[Tensor] | None]] = []
 
     def begin(self, inputs: Inputs) -> None:
-        largest = max(slot.weight.numel() for slot in self._slots)
+        largest = max(info.weight.numel() for info in self._infos)
         self._workspace = Workspace(largest, self._dtype, self._verdicts[0].device)
-        self._views = [View(slot, self._workspace) for slot in self._slots]
+        self._views = [View(info, self._workspace) for info in self._infos]
         self._waiting = []
         for index, (lr, *others) in enumerate(inputs.hyperparameters.tolist()):
             if inputs.device_lrs and inputs.device_lrs[index] is not None:
                 lr = inputs.device_lrs[index]
-            slot, view = self._slots[index], self._views[index]
+            info, view = self._infos[index], self._views[index]
             self._waiting.append(
-                (slot, view, slot.rule.reference(view, self._hyperparameters(lr, *others)), None)
+                (info, view, info.rule.reference(view, self._hyperparameters(lr, *others)), None)
             )
 
     def run(self, phase: int) -> None:
         if not self._waiting:
             return
         ready, self._waiting = self._waiting, []
-        for slot, view, passes, totals in ready:
-            self._workspace.make_room(slot.weight)
+        for info, view, passes, totals in ready:
+            self._workspace.make_room(info.weight)
             try:
                 sums = next(passes) if totals is None else passes.send(totals)
                 while not view.is_sharded:  # a whole tensor's sums are already its totals
                     sums = passes.send(sums)
-                self._waiting.append((slot, view, passes, _pack(sums, slot.sums[phase])))
+                self._waiting.append((info, view, passes, _pack(sums, info.sums[phase])))
             except StopIteration:
                 pass
             view.pause()

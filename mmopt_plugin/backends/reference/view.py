@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.backends.reference.workspace import Workspace
-from mmopt_plugin.backends.slot import Slot
 from mmopt_plugin.state import rounding
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import Shape, arithmetic_dtype, scale_key
@@ -34,12 +34,12 @@ class View:
     A shard's rule waits at each ``yield`` while all others run, so it may hold no full-size value there.
     """
 
-    def __init__(self, slot: Slot, workspace: Workspace) -> None:
-        self._slot, self._workspace, self._weight = slot, workspace, slot.weight
-        self._dtype = arithmetic_dtype(slot.param.dtype)
+    def __init__(self, info: ParamInfo, workspace: Workspace) -> None:
+        self._info, self._workspace, self._weight = info, workspace, info.weight
+        self._dtype = arithmetic_dtype(info.param.dtype)
         self._remembered: dict[Any, Any] = {}
-        self.shape, self.local_shape = slot.shard.shape, slot.shard.local_shape
-        self.is_sharded = slot.shard.mesh is not None
+        self.shape, self.local_shape = info.shard.shape, info.shard.local_shape
+        self.is_sharded = info.shard.mesh is not None
         self.ok: Tensor | None = None  # the rule's verdict on the gradient
 
     def pause(self) -> None:
@@ -57,7 +57,7 @@ class View:
 
     def grad(self) -> Tensor:
         """Not to be changed in place."""
-        grad = self._slot.grad
+        grad = self._info.grad
         return grad if grad.dtype == self._dtype else self.once(self._widened_grad)
 
     def weight(self) -> Tensor:
@@ -72,11 +72,11 @@ class View:
         )
 
     def is_coded(self, name: str) -> bool:
-        return self._slot.rule.state[name].code is not None
+        return self._info.rule.state[name].code is not None
 
     def read(self, name: str, shape: Shape | None = None) -> Tensor:
         """Plain state itself, or a decoded copy of coded state."""
-        state, code = self._slot.state, self._slot.rule.state[name].code
+        state, code = self._info.state, self._info.rule.state[name].code
         values = local(state[name])
         if code is not None:
             values = code.decode(values, local(state[scale_key(name)]))
@@ -84,7 +84,7 @@ class View:
         return values if shape is None or shape == values.shape else values.view(shape)
 
     def write(self, name: str, value: Tensor, only_if: Tensor | None = None) -> None:
-        state, code = self._slot.state, self._slot.rule.state[name].code
+        state, code = self._info.state, self._info.rule.state[name].code
         if code is not None:
             words = rounding.random_words(self._counter(), value) if code.stochastic else None
             value, scales = code.encode(value, words)
@@ -101,7 +101,7 @@ class View:
         if not isinstance(lr, Tensor) and lr == 0:
             return
         weight = self._weight
-        is_deferred = weight.dtype != self._dtype and self._slot.stochastic_rounding
+        is_deferred = weight.dtype != self._dtype and self._info.stochastic_rounding
         if is_deferred:
             p = self._workspace.widen(weight, self._counter())
         else:
@@ -117,14 +117,14 @@ class View:
             weight.copy_(p)
 
     def report(self, figure: Tensor) -> None:
-        self._slot.outcome[1].copy_(figure)
+        self._info.outcome[1].copy_(figure)
 
     def _widened_grad(self) -> Tensor:
-        return self.temporary(1).copy_(self._slot.grad)
+        return self.temporary(1).copy_(self._info.grad)
 
     def _counter(self) -> int:
-        slot = self._slot
-        return rounding.first_counter(slot.rounding_key, slot.state["step"], slot.shard.first_element)
+        info = self._info
+        return rounding.first_counter(info.rounding_key, info.state["step"], info.shard.first_element)
 
 
 def assign(stored: Tensor, value: Tensor, only_if: Tensor | None) -> None:

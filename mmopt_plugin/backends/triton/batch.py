@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmopt_plugin.backends import table
+from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant
 from mmopt_plugin.backends.rule import Elementwise, Rule
-from mmopt_plugin.backends.slot import Inputs, Slot, Variant
 from mmopt_plugin.backends.triton import came, elementwise, tiling
 from mmopt_plugin.backends.triton.programs import collect, run_stage
 from mmopt_plugin.backends.triton.tiling import FULL_WIDTH, VECTOR, ChunkShape
@@ -46,55 +46,55 @@ def unsupported(rule: Rule, weight: Tensor) -> str | None:
     return None
 
 
-def variant_of(slot: Slot) -> tuple[Variant, ChunkShape]:
-    variant = table.variant_of(slot)._replace(aligned=_is_aligned(slot))
-    return variant, _whole_tile(slot) if INTERPRETED else chunk_shape(slot)
+def variant_of(info: ParamInfo) -> tuple[Variant, ChunkShape]:
+    variant = table.variant_of(info)._replace(aligned=_is_aligned(info))
+    return variant, _whole_tile(info) if INTERPRETED else chunk_shape(info)
 
 
-def describe(slot: Slot) -> table.Entry:
-    return table.describe(slot, tiling.FLAT.columns, partial(_rows_per_tile, slot))
+def describe(info: ParamInfo) -> table.Entry:
+    return table.describe(info, tiling.FLAT.columns, partial(_rows_per_tile, info))
 
 
-def probe_of(slot: Slot) -> tuple[Variant, int, int]:
+def probe_of(info: ParamInfo) -> tuple[Variant, int, int]:
     """With the columns and the block size of a tensor that runs on the same compiled kernels."""
-    variant, _ = variant_of(slot)
-    columns = 320 if INTERPRETED else chunk_shape(slot).longest_block or 4096
+    variant, _ = variant_of(info)
+    columns = 320 if INTERPRETED else chunk_shape(info).longest_block or 4096
     block_size = columns * 5 // 8 // VECTOR * VECTOR  # a whole block and a short one in each row
     return variant, columns - (not variant.aligned), block_size
 
 
-def sizes_of(slot: Slot) -> dict[str, int]:
-    return table.sizes(slot, tiling.FLAT.columns, partial(_rows_per_tile, slot))
+def sizes_of(info: ParamInfo) -> dict[str, int]:
+    return table.sizes(info, tiling.FLAT.columns, partial(_rows_per_tile, info))
 
 
-def chunk_shape(slot: Slot) -> ChunkShape:
-    if not table.has_rows(slot.rule):
+def chunk_shape(info: ParamInfo) -> ChunkShape:
+    if not table.has_rows(info.rule):
         return tiling.FLAT
-    codes = [code for code in slot.rule.codes if code]
+    codes = [code for code in info.rule.codes if code]
     blocks = [code.block_size for code in codes if isinstance(code, BlockCode)]
-    return tiling.chunk_for(min([math.prod(slot.shard.shape[1:]), *blocks]), len(codes))
+    return tiling.chunk_for(min([math.prod(info.shard.shape[1:]), *blocks]), len(codes))
 
 
-def _whole_tile(slot: Slot) -> ChunkShape:
+def _whole_tile(info: ParamInfo) -> ChunkShape:
     """The interpreter pays by the operation, not by the element, so it takes a tile in as few as it can."""
-    sizes = sizes_of(slot)
+    sizes = sizes_of(info)
     rows = triton.next_power_of_2(max(min(sizes["rows"], sizes["tile_rows"]), 1))
     columns = triton.next_power_of_2(min(sizes["block"], 2048))
     return ChunkShape(rows, columns, kept=int(sizes["block"] <= columns))
 
 
-def _is_aligned(slot: Slot) -> bool:
-    tensors = [slot.weight, slot.grad, *(local(slot.state[name]) for name in slot.rule.full_state)]
-    sizes = sizes_of(slot)
+def _is_aligned(info: ParamInfo) -> bool:
+    tensors = [info.weight, info.grad, *(local(info.state[name]) for name in info.rule.full_state)]
+    sizes = sizes_of(info)
     return all(tensor.data_ptr() % (VECTOR * tensor.element_size()) == 0 for tensor in tensors) and all(
         sizes[name] % VECTOR == 0 for name in ("columns", "numel", "block")
     )
 
 
-def _rows_per_tile(slot: Slot, columns: int, by_matrix: bool) -> int:
-    rows = -(-math.prod(slot.shard.local_shape) // columns)
-    share = rows / slot.shard.shape[0] if by_matrix else 0
-    tallest = chunk_shape(slot).stacked(came.TALLEST if by_matrix else 1)
+def _rows_per_tile(info: ParamInfo, columns: int, by_matrix: bool) -> int:
+    rows = -(-math.prod(info.shard.local_shape) // columns)
+    share = rows / info.shard.shape[0] if by_matrix else 0
+    tallest = chunk_shape(info).stacked(came.TALLEST if by_matrix else 1)
     return tiling.tile_rows(rows, columns, tallest.rows, share)
 
 

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slot:
+class ParamInfo:
     """Holds the parameter and its state dict, never their storage, which the user may move or free."""
 
     param: Tensor
