@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mmopt_plugin.backends.slot import PITCH
+from mmopt_plugin.backends.param_info import PITCH
 
 LANES = PITCH
 

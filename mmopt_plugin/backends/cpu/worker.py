@@ -26,8 +26,8 @@ from mmopt_plugin.backends.cpu.simd import (
     splat,
     store,
 )
+from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
-from mmopt_plugin.backends.slot import Variant
 from mmopt_plugin.backends.table import FIELDS
 
 # A kernel's steps repeat in threes: sweep the tiles, add up their sums, decide for the whole tensor.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from mmopt_plugin.backends import rule, slot
+from mmopt_plugin.backends import param_info, rule
 from mmopt_plugin.backends.triton import tiling
 from mmopt_plugin.state import codes, rounding
 
-PITCH = tl.constexpr(slot.PITCH)
+PITCH = tl.constexpr(param_info.PITCH)
 FULL_WIDTH = tl.constexpr(tiling.FULL_WIDTH)
 TINY = tl.constexpr(codes.TINY)
 INFINITY = tl.constexpr(float("inf"))
