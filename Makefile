@@ -21,7 +21,8 @@ test-slow: .venv/.test
 
 test-legacy: .venv-legacy/.ready
 	OMP_NUM_THREADS=1 .venv-legacy/bin/python -m pytest --numprocesses auto --maxprocesses 8 --timeout 900 \
-		-m "not slow and not gpu" tests/hosts tests/optim
+		-m "not slow and not gpu" --ignore tests/trainer --ignore tests/tools --ignore tests/state/test_sharding.py \
+		--ignore tests/config/test_limits.py
 
 # Every variant for one card on the newest Triton; and each kernel once for each card on the three versions.
 test-gpu-kernels: .venv/.test $(TRITONS:%=.venv/triton-%)
@@ -29,7 +30,7 @@ test-gpu-kernels: .venv/.test $(TRITONS:%=.venv/triton-%)
 	set -e; for version in $(TRITONS); do \
 		PYTHONPATH=.venv/triton-$$version $(BIN)/python tools/check_gpu_kernels.py --spread; done
 	PYTHONPATH=.venv/triton-$(firstword $(TRITONS)) $(PYTEST) -m "not gpu and not slow" -k triton \
-		tests/optim/test_equations.py tests/optim/test_triton_backend.py
+		tests/optimizers/test_equations.py tests/backends/test_triton.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -7,15 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
+if importlib.util.find_spec("mmengine"):
+    from support.mmengine_globals import isolated_globals  # noqa: F401 (an autouse fixture)
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must run where only torch, Triton, NumPy and pytest are installed."""
-    tests = Path(__file__).parent
-    if config.option.markexpr == "gpu" and collection_path.parent == tests:
-        return collection_path.name != "optim" or None
+    if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
+        needs_only_torch = collection_path.name in ("optimizers", "engine", "backends", "state", "check")
+        return None if needs_only_torch or importlib.util.find_spec("diffusers") else True
     return None
 
 

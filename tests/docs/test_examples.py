@@ -1,0 +1,260 @@
+"""The examples in the docs and under examples/ run, and do what the text says."""
+
+import copy
+import doctest
+import inspect
+import logging
+import math
+import re
+import runpy
+
+import pytest
+import torch
+import torch.distributed as dist
+from mmengine import Config
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import OPTIMIZERS
+from support import toy
+from torch import nn
+
+import mmopt_plugin
+from mmopt_plugin.building.hosts import is_installed
+from mmopt_plugin.config.config_file import read_config
+from mmopt_plugin.optimizers import OPTIMIZERS as CLASSES
+from mmopt_plugin.trainer.cli import main
+from tools.model_shapes import shapes_of
+from tools.sharding_costs import cost_per_rank
+
+PAGES = [toy.ROOT / "README.md", *sorted((toy.ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def text_of(page):
+    return (toy.ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language="python"):
+    return [code for kind, code in FENCED.findall(text_of(page)) if kind == language]
+
+
+def rows(page, header):
+    """The cells of the table whose first line starts with ``header``."""
+    _, _, *lines = text_of(page).partition(f"\n{header}")[2].partition("\n\n")[0].splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def links_of(page):
+    found = re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text_of(page))
+    return [(page.parent / path if path else page, anchor) for path, anchor in found]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def train_with(block, tmp_path):
+    (tmp_path / "edits.py").write_text(block)
+    cfg = read_config(tmp_path / "edits.py")
+    for key, value in toy.settings(tmp_path / "run", epochs=1).items():
+        cfg.setdefault(key, value)
+    return toy.train(cfg)
+
+
+@pytest.mark.parametrize(
+    "public",
+    [
+        *(mmopt_plugin.auto_scale_lr, mmopt_plugin.build_optimizer, mmopt_plugin.build_lr_scheduler),
+        *(mmopt_plugin.MyOptimizerConstructor, mmopt_plugin.ParamwiseConstructor),
+        *(mmopt_plugin.AutoScaleLRHook, mmopt_plugin.SafeResumeHook, mmopt_plugin.StepInBackwardOptimWrapper),
+        OPTIMIZERS.get("mmopt_plugin.ZeroRedundancyOptimizer"),
+    ],
+)
+def test_docstrings_name_every_argument_and_their_examples_run(public):
+    for argument in inspect.signature(public).parameters:
+        assert re.search(rf"^ +\**{argument}: \S", public.__doc__, re.MULTILINE), argument
+    names = dict(vars(inspect.getmodule(public)))
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0 == failed
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_the_documented_signature_is_the_classes(name):
+    (arguments,) = re.findall(
+        rf"^{name}\((.*?)\)$", "".join(blocks("optimizers.md", "")), re.DOTALL | re.MULTILINE
+    )
+    documented = inspect.signature(eval(f"lambda {' '.join(arguments.split())}: None")).parameters
+    actual = inspect.signature(CLASSES[name]).parameters
+    for argument in documented.values():
+        default = None if argument.name == "lr" and argument.default is argument.empty else argument.default
+        assert (argument.kind, default) == (actual[argument.name].kind, actual[argument.name].default)
+    assert list(documented) == list(actual)[: len(documented)]
+    assert [
+        other for other in actual.keys() - documented if f"`{other}`" not in text_of("optimizers.md")
+    ] == []
+
+
+def test_the_readmes_loop():
+    """test_config.py trains with the README's config."""
+    exec(blocks("../README.md")[0], names := dict(model=nn.Linear(2, 2)))
+    assert type(names["optimizer"]) is mmopt_plugin.CautiousCAME
+
+
+def test_plain_pytorch():
+    torch.manual_seed(0)
+    names = {}
+    exec("".join(blocks("plain-pytorch.md")), names)
+    assert type(names["optimizer"]) is mmopt_plugin.Lion
+
+
+def test_memory():
+    torch.manual_seed(0)
+    names = {}
+    exec("".join(blocks("memory.md")), names)
+    model, before = names["model"], copy.deepcopy(names["model"].state_dict())
+    model(names["inputs"]).sum().backward()
+    assert all(p.grad is None and not torch.equal(p, before[name]) for name, p in model.named_parameters())
+
+
+def test_the_table_of_state_sizes():
+    models = [shapes_of("sana-1.6b"), [(512, 512, 1, 1)], [(512, 512, 3, 3)]]
+    for names, *stated in rows("memory.md", "| Optimizer | All of Sana-1.6B"):
+        for name in re.findall(r"`(\w+)`", names):
+            sizes = [cost_per_rank(name, shapes, 1)[0] / sum(map(math.prod, shapes)) for shapes in models]
+            assert [f"{size:.2f}" for size in sizes] == stated, name
+
+
+@pytest.mark.skipif(is_installed("mmcv"), reason="the trainer needs mmcv 2")
+@pytest.mark.parametrize("row", rows("memory.md", "| Card |"), ids=lambda row: f"{row[0]} {row[1]}")
+def test_each_cards_row_is_a_plan_that_fits(row, capsys):
+    card, recipe, options, total, _ = (cell.strip("`") for cell in row)
+    overrides = ["--cfg-options", *options.split()] if options else []
+    assert main(["--cfg", recipe, "--dry-run", "--device-memory", card, *overrides]) == 0
+    assert re.search(rf"total +{total}\nThat fits in {card}", capsys.readouterr().out)
+
+
+def test_parameter_groups(caplog):
+    with caplog.at_level(logging.INFO, "mmopt_plugin"):
+        exec("".join(blocks("parameter-groups.md")), {})
+    assert caplog.messages == [block.strip() for block in blocks("parameter-groups.md", "text")]
+
+
+def test_pixarts_two_lines_change_the_class_and_keep_the_result(tmp_path):
+    """PixArt's CAMEWrapper is came-pytorch's class, built by mmcv 1.x from a config with a base."""
+    (tmp_path / "base.py").write_text("optimizer = dict(type='CAMEUpstream', lr=1e-2, weight_decay=0.0)")
+    lines = blocks("pixart-sana.md")[0]
+    assert len(lines.splitlines()) == 2
+    (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{lines}")
+    config_class, build = Config, mmopt_plugin.build_optimizer
+    if is_installed("mmcv"):
+        from mmcv import Config as config_class
+        from mmcv.runner import build_optimizer as build
+
+    models = []
+    for name in ("base.py", "edited.py"):
+        torch.manual_seed(0)
+        models.append(model := nn.Conv2d(4, 8, 2))
+        optimizer = build(model, config_class.fromfile(str(tmp_path / name)).optimizer)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(2, 4, 4, 4)).square().mean().backward()
+            optimizer.step()
+    assert type(optimizer) is mmopt_plugin.CAMEWrapper
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
+
+
+def test_sanas_line_and_the_three_functions():
+    edit, _ = blocks("pixart-sana.md", "diff")
+    names = dict(model=nn.Linear(2, 2), train_dataloader=range(9))
+    exec(edit.splitlines()[1].removeprefix("+"), names)
+    assert {names["auto_scale_lr"].__name__, names["build_optimizer"].__name__} < set(mmopt_plugin.__all__)
+
+    names.update(config=Config(), batch_size=64, world_size=8, accumulation_steps=2)
+    exec(blocks("pixart-sana.md")[-1], names)
+    assert names["scheduler"].base_lrs == [2e-4, 2e-4]
+
+
+def test_openmmlab_in_pure_python(tmp_path):
+    """test_switching.py runs that page's first two blocks on an inherited config."""
+    wrapper = train_with(blocks("openmmlab.md")[-1], tmp_path).optim_wrapper
+    assert type(wrapper.optimizer) is mmopt_plugin.Lion
+    assert wrapper.param_groups[-1]["lr"] == pytest.approx(1e-4 * math.sqrt(8 / 256))
+
+
+def test_openmmlab_with_our_constructor(tmp_path):
+    _, _, single, several, _ = blocks("openmmlab.md")
+    exec(single + several.replace("optim_wrapper", "several"), names := {})
+    model = nn.ModuleDict(dict(generator=nn.Linear(2, 2), discriminator=nn.Linear(2, 1)))
+    assert list(build_optim_wrapper(model, names["several"]).keys()) == list(model)
+    wrapper = build_optim_wrapper(model, dict(names["optim_wrapper"], optimizer=dict(type="Lion")))
+    assert [len(group["params"]) for group in wrapper.param_groups] == [4]
+
+
+def test_the_distributed_checkpoint_loads_what_it_saved(tmp_path):
+    save, _, load = blocks("distributed.md")[0].rpartition("\n\n")
+    model = nn.Linear(64, 64)
+    optimizer = mmopt_plugin.CautiousCAME(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(64)).square().sum().backward()
+        optimizer.step()
+        return copy.deepcopy(model.state_dict())
+
+    step()
+    exec(save, names := dict(model=model, optimizer=optimizer, folder=tmp_path))
+    uninterrupted = step()
+    exec(load, names)
+    torch.testing.assert_close(step(), uninterrupted, rtol=0, atol=0)
+
+
+def test_zero(tmp_path):
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        runner = train_with(blocks("distributed.md")[-1], tmp_path)
+    finally:
+        dist.destroy_process_group()
+    assert type(runner.optim_wrapper.optimizer.optim) is mmopt_plugin.CautiousCAME
+    assert (tmp_path / "run/epoch_1.pth").exists()
+
+
+def test_the_accelerate_loop_learns_and_resumes_exactly(tmp_path):
+    from accelerate.state import AcceleratorState
+
+    train = runpy.run_path(str(toy.ROOT / "examples/accelerate_loop.py"))["train"]
+    try:
+        whole, losses = train(tmp_path)
+        resumed, later_losses = train(tmp_path, resume_step=15)  # in the middle of an epoch
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert sum(losses[-10:]) < 0.7 * sum(losses[:10])
+    assert later_losses == losses[30:]
+    toy.assert_same_weights(resumed, whole)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    broken = [
+        f"{target.name}#{anchor}"
+        for target, anchor in links_of(page)
+        if not target.is_file() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    assert {target for target, _ in links_of(PAGES[0])} >= set(PAGES[1:])
+
+
+def test_the_files_that_pages_and_messages_name_exist():
+    code = [
+        path for folder in ("mmopt_plugin", "configs", "tools") for path in (toy.ROOT / folder).rglob("*.py")
+    ]
+    named = {
+        name
+        for paths, pattern in ((code, r"docs/[\w-]+\.md"), (PAGES, r"(?<![\w/])(?:tests|tools)/[\w/]+\.py"))
+        for path in paths
+        for name in re.findall(pattern, path.read_text(encoding="utf-8"))
+    }
+    assert named and [name for name in named if not (toy.ROOT / name).is_file()] == []

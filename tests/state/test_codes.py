@@ -1,0 +1,128 @@
+"""Seeded property tests of the 8-bit code, and of the fused paths against the reference."""
+
+import math
+
+import pytest
+import torch
+from support.optimizer_cases import (
+    CASES,
+    DTYPES,
+    REFERENCE,
+    Run,
+    assert_moved_alike,
+    every_fused_backend,
+    noise,
+)
+
+from mmopt_plugin.state.codes import HalfCode, Int8Code
+from mmopt_plugin.state.rounding import random_words
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+
+def seeded(examples):
+    return hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+@st.composite
+def matrices(draw):
+    shape = draw(st.tuples(st.integers(1, 6), st.integers(1, 70)))
+    seed, scale = draw(st.integers(0, 999)), 10.0 ** draw(st.integers(-30, 30))
+    return noise(shape, seed) ** 3 * scale * (noise(shape, seed + 1) > -1)
+
+
+@seeded(100)
+@hypothesis.given(matrices(), st.integers(1, 80))
+def test_the_8bit_code(values, block_size):
+    code = Int8Code(block_size)
+    codes, scales = code.encode(values)
+    decoded = code.decode(codes, scales)
+    assert scales.shape == (len(values), math.ceil(values.shape[1] / block_size))
+    assert not decoded[values == 0].any()
+    assert torch.equal(code.encode(-values)[0], -codes)
+    assert torch.equal(code.encode(decoded)[0], codes)
+    assert torch.equal(code.encode(values[-1:])[0], codes[-1:]), "rows do not depend on each other"
+    for ours, exact in zip(decoded.split(block_size, 1), values.double().split(block_size, 1), strict=True):
+        peak = exact.abs().amax(1, keepdim=True)
+        half_a_step = (exact.abs() * peak).sqrt() / 127 + peak / (4 * 127**2)
+        assert ((ours - exact).abs() <= 1.001 * half_a_step + 2e-38).all()
+
+
+@seeded(20)
+@hypothesis.given(st.floats(-1, 1, width=32))
+def test_stochastic_codes_have_no_bias(value):
+    values = torch.tensor([1.0, value]).repeat(20_000, 1)
+    code = Int8Code(2, stochastic=True)
+    decoded = code.decode(*code.encode(values, random_words(7, values)))[:, 1].double()
+    step = (2 * 127 * math.sqrt(abs(value)) + 1) / 127**2
+    assert abs(decoded.mean() - value) < 4 * (step / 2) / math.sqrt(len(values))
+
+
+@seeded(50)
+@hypothesis.given(matrices())
+def test_the_fp16_code(values):
+    code = HalfCode()
+    decoded = code.decode(*code.encode(values))
+    assert ((decoded - values).abs() <= 2**-10 * values.abs() + 1e-11 * values.abs().max() + 1e-44).all()
+
+
+@st.composite
+def problems(draw):
+    case = draw(st.sampled_from(CASES))
+    beta = st.floats(0.05, 0.99)
+    settings = dict(weight_decay=draw(st.floats(0, 0.2)), seed=draw(st.integers(0, 2**64)))
+    settings.update(
+        {
+            "CAME": dict(betas=draw(st.tuples(beta, beta, beta)), clip_threshold=draw(st.floats(0.5, 20))),
+            "AdamW": dict(betas=draw(st.tuples(beta, beta)), cautious=draw(st.booleans())),
+            "Lion": dict(betas=draw(st.tuples(beta, beta))),
+            "CAdamW": dict(beta=draw(beta)),
+            "DoWG": dict(clip=draw(st.none() | st.floats(0.1, 1)), eps=draw(st.floats(0, 0.1))),
+            "LARS": dict(
+                momentum=draw(st.just(0) | beta), dampening=draw(beta), nesterov=draw(st.booleans())
+            ),
+        }[case.algorithm]
+    )
+    if "block_size" in case.settings:
+        settings.update(block_size=draw(st.integers(1, 100)), min_8bit_size=draw(st.integers(0, 100)))
+    sides = st.integers(1, 70)
+    shape = st.tuples(sides) | st.tuples(sides, sides) | st.lists(st.integers(1, 5), max_size=5).map(tuple)
+    layout = st.sampled_from(["contiguous", "contiguous", "offset", "reversed"])
+    return (
+        case,
+        settings,
+        draw(st.sampled_from(DTYPES)),
+        draw(st.lists(st.tuples(shape, layout), min_size=1, max_size=3)),
+    )
+
+
+def laid_out(values, layout):
+    if layout == "offset":
+        return torch.cat([values.new_zeros(1), values.flatten()])[1:].view(values.shape)
+    order = list(reversed(range(values.dim())))
+    return values.permute(order).contiguous().permute(order) if layout == "reversed" else values
+
+
+@every_fused_backend
+def test_fused_steps_equal_the_reference(backend):
+    @seeded(300 if backend.name == "cpu" else 25)
+    @hypothesis.given(problems())
+    def check(problem):
+        case, settings, dtype, tensors = problem
+        shapes = [shape for shape, _ in tensors]
+        expected = Run(case, REFERENCE, shapes, dtype, **settings).steps(3)
+        starts = [start.to(backend.device, copy=True) for start in expected.start]
+        params = [laid_out(start, layout) for start, (_, layout) in zip(starts, tensors, strict=True)]
+        actual = Run(case, backend, params=params, **settings).steps(3)
+        # In half precision, a last bit of fp32 now and then flips a rounding.
+        tolerance = case.tolerance if dtype == torch.float32 else 5e-2
+        assert_moved_alike(actual.params, expected.params, expected.start, tolerance)
+
+    check()

@@ -1,0 +1,167 @@
+"""The same update on any number of processes: FSDP2, distributed checkpoints, DDP and FSDP1."""
+
+import shutil
+
+import pytest
+import torch
+from support import sharded_runs as on_rank
+from support.optimizer_cases import (
+    BY_NAME,
+    DATA,
+    DISTINCT,
+    RELEASED,
+    Backend,
+    Run,
+    every_case,
+    every_distinct_case,
+    weights,
+)
+from support.ranks import Ranks
+
+from tools.model_shapes import shapes_of
+from tools.sharding_costs import cost_per_rank
+
+pytestmark = pytest.mark.filterwarnings("ignore:factoring")
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pools = {size: Ranks(size) for size in (1, 2, 3, 4)}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [2, 3])
+def test_fsdp2_gives_the_single_process_result_on_fused_kernels(case, dtype, size, ranks):
+    Run(case, Backend("cpu"), [(9, 40), (7,)], dtype).steps(1)  # compile once, not on every rank
+    for backends, _ in ranks[size].run(on_rank.follows_one_process, case.name, dtype, {}):
+        assert backends.get("reference", 0) == (7 * 15 + 5 * 27 if case.name == "CAME" else 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("CAME8BitWrapper", dict(factoring="trailing")),
+        ("CAME", dict(ams_bound=True, weight_decouple=False)),
+        ("CautiousCAME", dict(factoring="trailing")),
+        ("CautiousCAME", dict(backend="reference", optim_bits=32)),
+        ("AdamW8bit", dict(cautious=True, backend="reference")),
+        ("LARS8bit", dict(percentile_clipping=10)),
+        *((case.name, dict(backend="reference")) for case in DISTINCT),
+    ],
+)
+def test_so_does_the_reference_path(name, settings, ranks):
+    for backends, _ in ranks[3].run(on_rank.follows_one_process, name, torch.float32, settings):
+        assert backends["reference"] > 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.parametrize(
+    "name", ["CAME8BitWrapper", "CautiousCAME", "AdamW8bit", "Lion8bit", "DoWG8bit", "LARS8bit"]
+)
+def test_so_do_the_triton_kernels(name, ranks):
+    arguments = name, torch.bfloat16, dict(backend="triton"), None, [(11, 40), (1, 72)]
+    assert [backends for backends, _ in ranks[2].run(on_rank.follows_one_process, *arguments)] == [
+        {"triton": 512}
+    ] * 2
+
+
+@every_distinct_case
+def test_ranks_on_different_back_ends_still_agree(case, ranks):
+    first, second = ranks[2].run(on_rank.follows_with_a_back_end_per_rank, case.name)
+    assert "cpu" in first and "cpu" not in second
+
+
+@every_distinct_case
+def test_a_mesh_that_replicates_and_shards(case, ranks):
+    results = ranks[4].run(on_rank.follows_one_process, case.name, torch.bfloat16, {}, (2, 2))
+    assert len({digest for _, digest in results}) == 1
+    if case.skips_whole_tensors:
+        assert ranks[4].run(on_rank.skips_a_bad_gradient_of_the_last_rank, case.name, (2, 2)) == [2] * 4
+
+
+@every_distinct_case
+def test_a_bad_gradient_on_one_rank_is_skipped_on_all(case, ranks):
+    assert ranks[3].run(on_rank.skips_a_bad_gradient_of_the_last_rank, case.name) == [2] * 3
+
+
+@every_distinct_case
+def test_collectives_are_few_and_small(case, ranks):
+    shapes = [(200, 100), (8,)]
+    (few, _), (many, _) = (
+        ranks[2].run(on_rank.collectives_of_a_step, case.name, copies * shapes, case.settings)[0]
+        for copies in (1, 9)
+    )
+    assert len(few) == len(many) == (2 if case.algorithm == "CAME" else 1)
+    assert all("allreduce" in operator and size < 200 * 100 / 10 for operator, size in few)
+
+
+@pytest.mark.parametrize("name", ["CAMEWrapper", "CAME8BitWrapper", "Lion8bit"])
+def test_the_documented_costs_are_what_two_ranks_hold_and_send(name, ranks):
+    shapes = shapes_of("sana-1.6b", blocks=1)
+    collectives, state = ranks[2].run(on_rank.collectives_of_a_step, name, shapes, dict(lr=1e-4))[0]
+    assert (state, sum(size for _, size in collectives)) == cost_per_rank(name, shapes, ranks=2)
+
+
+def test_unsupported_placements_are_an_error(ranks):
+    assert ranks[2].run(on_rank.rejects_unsupported_placements) == [None, None]
+
+
+@pytest.mark.parametrize("case", [*DISTINCT, BY_NAME["LARS"]], ids=lambda case: case.name)  # no momentum
+def test_distributed_checkpoints_resume_exactly_and_reshard(case, ranks, tmp_path):
+    dtype = torch.bfloat16 if "8" in case.name else torch.float32
+
+    def resume(size, load_from, folder):
+        previous = load_from and tmp_path / load_from
+        return ranks[size].run(on_rank.save_after_two_steps, case.name, dtype, tmp_path / folder, previous)[0]
+
+    _, uninterrupted = resume(2, None, "a")
+    assert resume(2, "a", "b")[0] == uninterrupted
+    resume(3, "a", "c")  # each of these compares itself with one uninterrupted process
+    resume(1, "c", "d")
+
+
+@pytest.mark.parametrize("case", RELEASED, ids=lambda case: case.name)
+def test_the_releases_distributed_checkpoint_keeps_loading(case, ranks, tmp_path):
+    shutil.unpack_archive(DATA / "format_1_distributed.zip", tmp_path)
+    assert ranks[2].run(on_rank.continues_from_the_release, case.name, tmp_path) == [None, None]
+
+
+@pytest.mark.parametrize(
+    "name", ["CAME8BitWrapper", "CAME", "CautiousCAME", "AdamW8bit", "CAdamW", "DoWG8bit", "LARS8bit"]
+)
+def test_state_moves_between_whole_and_sharded(name, ranks):
+    assert ranks[3].run(on_rank.moves_between_whole_and_sharded_state, name) == [None] * 3
+
+
+@every_distinct_case
+def test_an_export_of_shards_is_that_of_one_process(case, ranks):
+    assert ranks[3].run(on_rank.exports_like_one_process, case.name) == [None] * 3
+
+
+def test_stepping_in_backward_is_refused_on_several_processes(ranks):
+    assert ranks[2].run(on_rank.refuses_to_step_in_backward) == [None] * 2
+
+
+@every_distinct_case
+def test_ddp_replicas_stay_identical_in_bf16(case, ranks):
+    assert len(set(ranks[3].run(on_rank.replica_weights, case.name))) == 1
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_gets_one_warning_where_it_changes_the_rule(use_orig_params, ranks):
+    for (message,) in ranks[2].run(on_rank.warnings_under_fsdp1, "CAMEWrapper", use_orig_params):
+        assert "FSDP1" in message and "fully_shard" in message
+    assert ranks[2].run(on_rank.warnings_under_fsdp1, "Lion", use_orig_params) == [[], []]
+
+
+def test_weights_swapped_for_a_flat_buffer_get_one_warning(recwarn):
+    optimizer = BY_NAME["LARS"].cls(weights([(4, 4), (4,)]), lr=0.1)
+    (flat,) = optimizer.param_groups[0]["params"] = weights([(20,)])
+    for _ in range(2):
+        flat.grad = torch.ones(20)
+        optimizer.step()
+    assert ["DeepSpeed" in str(warning.message) for warning in recwarn] == [True]

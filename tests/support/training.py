@@ -1,0 +1,152 @@
+"""Runs the trainer as its users do, and reads what it leaves."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed.run
+from safetensors.torch import load_file
+
+from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.tasks import digits
+from support.forks import forks
+from support.mmengine_globals import isolation
+
+ROOT = Path(__file__).parents[2]
+DIGITS = "digits/sana_came8bit.py"
+# Dropout, caption dropout, EMA, accumulation and a falling lr: everything that a resume could lose.
+SHORT = {
+    "max_steps": 6,
+    "save_model_steps": 3,
+    "train_batch_size": 6,
+    "gradient_accumulation_steps": 2,
+    "lr_schedule": "cosine",
+    "lr_schedule_args.num_warmup_steps": 1,
+    "class_dropout_prob": 0.2,
+    "model.dropout": 0.1,
+    "log_interval": 1,
+}
+
+
+def arguments(work_dir, options=None, *flags, cfg=DIGITS):
+    pairs = [f"{key}={value}" for key, value in (options or {}).items()]
+    return [
+        "--cfg",
+        str(cfg),
+        "--work-dir",
+        str(work_dir),
+        *flags,
+        *(["--cfg-options", *pairs] if pairs else []),
+    ]
+
+
+def few_samples():
+    """Drawing all the digits takes longer than a short run. The demo's tests draw them."""
+    return mock.patch.multiple(digits, _SAMPLING_STEPS=1, _SAMPLES_PER_CLASS=2, _SHOWN_PER_CLASS=2)
+
+
+def train(work_dir, options=None, *flags, cfg=DIGITS):
+    """Train in this process, and return the summary."""
+    with few_samples():
+        assert main(arguments(work_dir, options, *flags, cfg=cfg)) == 0
+    return summary(work_dir)
+
+
+def train_to_share(work_dir, options, cfg=DIGITS):
+    """``train`` for a fixture that outlives a test."""
+    with isolation():
+        train(work_dir, options, cfg=cfg)
+
+
+def refusal(capsys, work_dir, options=None, *flags, cfg=DIGITS):
+    """The message of a run that must fail."""
+    capsys.readouterr()
+    assert main(arguments(work_dir, options, *flags, cfg=cfg)) == 1
+    before, found, message = capsys.readouterr().err.partition("error: ")
+    assert found and "Traceback" not in before + message
+    return message
+
+
+@few_samples()
+def _run_script(command, processes, threads, output):
+    with open(output, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    torch.set_num_threads(threads)
+    if processes:
+        torchrun = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+        torchrun += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
+        torch.distributed.run.main([*torchrun, *command])
+    else:
+        sys.argv = command
+        runpy.run_path(command[0], run_name="__main__")
+
+
+def launch(work_dir, options=None, *flags, cfg=DIGITS, processes=None, timeout=400):
+    """Train in real processes. A hang fails the test, and leaves none of them behind.
+
+    They are forks. For a fresh interpreter, see ``faults.started``.
+    """
+    command = [str(ROOT / "tools/train.py"), *arguments(work_dir, options, *flags, cfg=cfg)]
+    with tempfile.NamedTemporaryFile("r") as output:
+        threads = 1 if processes else torch.get_num_threads()
+        process = forks.Process(target=_run_script, args=(command, processes, threads, output.name))
+        process.start()
+        try:
+            process.join(timeout)
+            assert process.exitcode is not None, f"It hung:\n{output.read()[-4000:]}"
+        finally:
+            process.terminate()  # which torchrun passes on to its workers
+        return subprocess.CompletedProcess(command, process.exitcode, output.read())
+
+
+def summary(work_dir):
+    return json.loads((work_dir / "summary.json").read_text())
+
+
+def checkpoint(work_dir, step):
+    return torch.load(work_dir / f"iter_{step}.pth", weights_only=True)
+
+
+def exported(work_dir):
+    lora = work_dir / "lora/pytorch_lora_weights.safetensors"
+    return load_file(lora if lora.exists() else work_dir / "transformer/diffusion_pytorch_model.safetensors")
+
+
+def logged(work_dir, name):
+    lines = (
+        line
+        for path in sorted(work_dir.glob("*/vis_data/scalars.json"))
+        for line in path.read_text().splitlines()
+    )
+    return [json.loads(line)[name] for line in lines]
+
+
+def fork(work_dir, step, new_dir):
+    """A work dir as the run would have left it, had it died after this step."""
+    new_dir.mkdir()
+    (new_dir / f"iter_{step}.pth").write_bytes((work_dir / f"iter_{step}.pth").read_bytes())
+    return new_dir
+
+
+def assert_same_run(one, other, step):
+    ours, theirs = checkpoint(one, step), checkpoint(other, step)
+    assert ours.keys() ^ theirs.keys() <= {"validation_losses"}
+    assert ours.get("loss_scaler") == theirs.get("loss_scaler")
+    for key in {"state_dict", "ema_state_dict", "losses"} & ours.keys():
+        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
+    torch.testing.assert_close(exported(one), exported(other), rtol=0, atol=0)
+
+
+def relative_distance(weights, expected, start):
+    """How far two results lie apart, as a share of the way that training went."""
+    ours, theirs, origin = (
+        torch.cat([w[name].flatten().float() for name in start]) for w in (weights, expected, start)
+    )
+    return ((ours - theirs).norm() / (theirs - origin).norm()).item()

@@ -1,0 +1,187 @@
+"""ZeRO-1 on real gloo processes. The imports happen once, and each rank is a fork."""
+
+import copy
+import datetime
+import faulthandler
+import io
+import logging
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from mmengine import Config
+from torch import nn
+
+from mmopt_plugin import build_optimizer
+from mmopt_plugin.openmmlab.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.stock_runner import leave_process_group, run_stock_config
+from mmopt_plugin.optimizers import OPTIMIZERS
+from support import toy
+from support.processes import outcome_of, report
+
+EXACT = dict(rtol=0, atol=0)
+RANK_TIMEOUT = 150
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(160, 128), nn.LayerNorm(128), nn.Linear(128, 40)).to(dtype)
+
+
+def config(name, zero, backend):
+    name = f"mmopt_plugin.{name}"
+    cfg = dict(type=name, lr="1e-3", weight_decay=0.1, backend=backend, paramwise_cfg=dict(bias_lr_mult=2))
+    if "LARS" in name:
+        cfg.update(momentum=0.9)
+    return dict(cfg, type="ZeroRedundancyOptimizer", optimizer_type=name) if zero else cfg
+
+
+def advance(model, optimizer, steps):
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+        optimizer.step()
+    return model.state_dict()
+
+
+def saved(optimizer, weights_only=True):
+    """The checkpoint as every rank would read it from rank 0's file."""
+    optimizer.consolidate_state_dict()
+    file = [io.BytesIO()]
+    if dist.get_rank() == 0:
+        torch.save(optimizer.state_dict(), file[0])
+    dist.broadcast_object_list(file)
+    return torch.load(io.BytesIO(file[0].getvalue()), weights_only=weights_only)
+
+
+def check_optimizer(name, dtype, backend):
+    def build(zero, start=None):
+        model = copy.deepcopy(start) if start else network(dtype)
+        return model, build_optimizer(model, config(name, zero, backend))
+
+    model, optimizer = build(zero=True)
+    advance(model, optimizer, range(2))
+    assert 0 < len(optimizer.optim.state) < len(optimizer.param_groups)
+    checkpoint = saved(optimizer)
+    resumed, unsharded = build(zero=True, start=model), build(zero=False, start=model)
+    expected = advance(model, optimizer, range(2, 4))
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        optimizer.state_dict()
+
+    resumed[1].load_state_dict(checkpoint)
+    torch.testing.assert_close(advance(*resumed, range(2, 4)), expected, **EXACT)
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, expected)
+    torch.testing.assert_close(everyones[0], everyones[-1], **EXACT)
+    # The others draw random bits by a local index.
+    if dtype == torch.float32 and name not in ("DoWG8bit", "AdamW8bit"):
+        unsharded[1].load_state_dict(checkpoint)
+        torch.testing.assert_close(advance(*unsharded, range(2, 4)), expected, **EXACT)
+        torch.testing.assert_close(advance(*build(zero=False), range(4)), expected, **EXACT)
+
+
+def check_torchs_own_class(name):
+    def build(model):
+        arguments = dict(lr=1e-3, backend="reference")
+        return torch.distributed.optim.ZeroRedundancyOptimizer(
+            model.parameters(), OPTIMIZERS[name], **arguments
+        )
+
+    model = network()
+    advance(model, optimizer := build(model), range(2))
+    resumed = build(copied := copy.deepcopy(model))
+    weights_only = torch.__version__ >= "2.5" or name != "CautiousCAME"  # see UnsavedKey
+    resumed.load_state_dict(saved(optimizer, weights_only))
+    torch.testing.assert_close(advance(copied, resumed, [2, 3]), advance(model, optimizer, [2, 3]), **EXACT)
+
+
+def check_accelerate(folder):
+    accelerator = Accelerator(cpu=True)
+    model = network()
+    model, optimizer = accelerator.prepare(model, build_optimizer(model, config("Lion", True, "reference")))
+    advance(model, optimizer, range(2))
+    optimizer.optimizer.consolidate_state_dict()
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    expected = copy.deepcopy(advance(model, optimizer, [2, 3]))
+    accelerator.load_state(folder)
+    torch.testing.assert_close(advance(model, optimizer, [2, 3]), expected, **EXACT)
+
+
+def check_class(name):
+    for backend in ("reference", "cpu"):
+        for dtype in (torch.float32, torch.bfloat16):
+            check_optimizer(name, dtype, backend)
+    check_torchs_own_class(name)
+
+
+def in_a_group(check, *arguments):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    check(*arguments)
+    leave_process_group()
+
+
+def runner(folder, resume_from=None):
+    zero = dict(type="ZeroRedundancyOptimizer", optimizer_type="Lion", lr=0.01, backend="reference")
+    settings = toy.settings(
+        folder,
+        batch_size=8 // int(os.environ["WORLD_SIZE"]),
+        optim_wrapper=toy.wrapper(zero),
+        auto_lr=dict(base_batch_size=4),
+        param_scheduler=[dict(type="ExponentialMomentum", gamma=0.9)],
+        **(dict(resume=True, load_from=str(resume_from)) if resume_from else {}),
+    )
+    run_stock_config(Config(settings, format_python_code=False), resume=False, dry_run=False)
+
+
+def as_rank(rank, world_size, port, function, arguments):
+    faulthandler.dump_traceback_later(RANK_TIMEOUT, exit=True)  # a deadlock then says where it is
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
+    function(*arguments)
+
+
+def launch(world_size, function, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    arguments = (world_size, port, function, arguments)
+    torch.multiprocessing.start_processes(as_rank, arguments, world_size, start_method="fork")
+
+
+def check_runner(folder):
+    launch(2, runner, folder / "whole")
+    for world_size in (2, 1):
+        launch(world_size, runner, folder / f"resumed on {world_size}", folder / "whole/epoch_1.pth")
+
+    whole, same, fewer = (
+        load_checkpoint(folder / name / "epoch_3.pth") for name in ("whole", "resumed on 2", "resumed on 1")
+    )
+    assert whole["optimizer"]["param_groups"][0]["lr"] == 0.02  # both processes are counted
+    assert len(whole["optimizer"]["state"]) == len(whole["state_dict"])
+    for resumed, tolerance in ((same, EXACT), (fewer, {})):
+        torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], **tolerance)
+        torch.testing.assert_close(resumed["optimizer"]["state"], whole["optimizer"]["state"], **tolerance)
+
+
+def scenario(name, folder):
+    if name == "runner":
+        check_runner(folder)
+    elif name == "accelerate":
+        launch(2, in_a_group, check_accelerate, folder)
+    else:
+        for dtype in (torch.float32, torch.bfloat16):  # load the kernels once, not on every rank
+            advance(model := network(dtype), build_optimizer(model, config(name, False, "cpu")), [0])
+        launch(2, in_a_group, check_class, name)
+
+
+if __name__ == "__main__":
+    logging.getLogger("mmopt_plugin").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as root:
+        report(lambda name: outcome_of(scenario, name, Path(root, name)))

@@ -1,0 +1,69 @@
+"""The package as pip installs it, run far from the checkout."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support.training import DIGITS, ROOT, summary
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A new repository of the files that a build reads, so that uncommitted work is tested too."""
+    source = tmp_path / "source"
+    for folder in ("mmopt_plugin", "configs"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run(
+        "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test", cwd=source
+    )
+    return source
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_mmopt_train_runs_a_shipped_config(way, source, tmp_path):
+    venv = tmp_path / "venv"
+    python = venv / "bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
+    # Borrow the dependencies. A folder named in a .pth file has its own .pth files ignored, and with
+    # them this checkout's editable install.
+    packages = sysconfig.get_path("purelib", vars={"base": venv})
+    with open(f"{packages}/dependencies.pth", "w") as file:
+        file.write("\n".join(site.getsitepackages()))
+
+    if way == "wheel":  # through an sdist, as a release is built
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        target = list(source.glob("dist/*.whl"))
+    else:
+        target = [f"git+{source.as_uri()}"] if way == "git" else ["--editable", source]
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
+    run(python, "-m", "pip", "install", *offline, *target, cwd=tmp_path)
+    if way != "editable":
+        shutil.rmtree(source)
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    find = "import importlib.util; print(importlib.util.find_spec('mmopt_plugin').origin)"
+    location = os.path.dirname(run(python, "-c", find, cwd=elsewhere))
+    assert location.startswith(str(source if way == "editable" else venv))
+    assert os.path.exists(f"{location}/py.typed")
+    steps = [] if way == "wheel" else ["--cfg-options", "max_steps=2"]  # once to the end is enough
+    run(venv / "bin/mmopt-train", "--cfg", DIGITS, *steps, cwd=elsewhere)
+    result = summary(elsewhere / "work_dirs/sana_came8bit")
+    assert result["backend"] != "reference"
+    assert result["steps"] == 2 if steps else result["sample_accuracy"] >= 0.85

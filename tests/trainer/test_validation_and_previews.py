@@ -1,0 +1,123 @@
+"""Validation, samples and custom hooks: what they show, and that they leave the training alone."""
+
+import weakref
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from PIL import Image
+from support.recipes import PIPELINES, RECIPES, quick, task_of
+from support.training import SHORT, assert_same_run, checkpoint, refusal, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mmopt_plugin.trainer.data.batches import validation_batch
+
+
+def test_watching_changes_no_bit_of_the_training(pipelines, photos, tmp_path, capsys):
+    (held_out := tmp_path / "held out").mkdir()
+    Image.open(photos / "camera.png").rotate(90).save(held_out / "a.png")
+    (held_out / "a.txt").write_text("a man on his side")
+    options, cfg = quick(pipelines["sana"], photos, max_steps=5, ema_rate=0.9), RECIPES["sana"]
+    train(tmp_path / "plain", options, cfg=cfg)
+    watching = {"data.validation_root": held_out, "eval_steps": 2, "eval_sampling_steps": 2}
+    run = photos / "run"  # whose pictures must not be taken for data
+    result = train(run, {**options, **watching, "validation_prompts": ["a cat", "$5 <b>/"]}, cfg=cfg)
+    assert_same_run(tmp_path / "plain", run, 5)
+
+    losses = result["validation_losses"]
+    assert list(losses) == ["0", "2", "4", "5"] and result["validation_loss"] == losses["5"]
+    assert f"Step 4: validation_loss {losses['4']:.4f}" in capsys.readouterr().out
+    events = EventAccumulator(str(next(run.glob("*/vis_data")))).Reload()
+    assert {str(e.step): e.value for e in events.Scalars("validation_loss")} == pytest.approx(losses)
+    assert [event.step for event in events.Images("samples/1")] == [2, 4]
+    assert len(list(run.glob("samples/step_00000[24]_[01].png"))) == 4
+    assert (run / "samples/prompts.txt").read_text() == "0: a cat\n1: $5 <b>/\n"
+
+    _, task = task_of("sana", pipelines["sana"], photos, run, **watching)
+    examples = task.examples()
+    assert (len(examples), examples.held_out) == (4, [4])
+    batch = validation_batch(examples, 4, seed=0)
+    noisy, timesteps, target = task.objective()(batch)
+    average = (
+        PIPELINES["sana"].from_pretrained(pipelines["sana"]).transformer.from_pretrained(run / "transformer")
+    )
+    loss = (average(noisy, batch.text, timesteps).sample - target).square().mean()
+    assert losses["5"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_held_out_noise_is_fixed(tmp_path):
+    options = {**SHORT, "optimizer.lr": 0, "data.validation_share": 0.005, "eval_steps": 3}
+    result = train(tmp_path, {**options, "eval_sampling_steps": 6})
+    assert len(result["validation_losses"]) == 3 and len(set(result["validation_losses"].values())) == 1
+    assert result["buckets"] == {"8x8": 1797 - 9} and (tmp_path / "samples/step_000006.png").exists()
+
+
+@HOOKS.register_module(force=True)
+class CountingHook(Hook):
+    def __init__(self, start):
+        self.count = start
+
+    def after_train_iter(self, runner, **_):
+        self.count += 1
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        checkpoint["count"] = self.count if self.count < 1000 else self
+
+    def after_load_checkpoint(self, runner, checkpoint):
+        self.count = checkpoint["count"]
+
+
+def test_custom_hooks_run_and_keep_their_state(tmp_path, capsys):
+    options = {**SHORT, "custom_hooks": [dict(type="CountingHook", start=100, priority="LOW")]}
+    train(tmp_path, {**options, "max_steps": 2})
+    train(tmp_path, {**options, "max_steps": 3}, "--resume")
+    assert checkpoint(tmp_path, 3)["count"] == 103
+    for hook, word in [
+        (dict(type="CountingHook", start=1000), "plain values"),
+        (dict(type="CountingHok"), "'CountingHook'"),
+        (dict(type="CountingHook", begin=1), "begin"),
+        (dict(type="EMAHook"), "ema_rate"),
+    ]:
+        assert word in refusal(capsys, tmp_path / "bad", {**SHORT, "custom_hooks": [hook]})
+
+
+def test_early_stopping_ends_the_run_with_its_results(tmp_path):
+    hook = dict(type="EarlyStoppingHook", monitor="validation_loss", rule="less", min_delta=10, patience=2)
+    options = {**SHORT, "custom_hooks": [hook], "data.validation_share": 0.002, "eval_steps": 2}
+    assert train(tmp_path, options)["steps"] == 4
+
+
+def test_no_room_for_samples_does_not_end_the_run(tmp_path, capsys):
+    def out_of_memory(module, _):
+        if not module.training and not (tmp_path / "run/transformer").exists():
+            raise torch.cuda.OutOfMemoryError
+
+    train(tmp_path / "plain", SHORT)
+    with torch.nn.modules.module.register_module_forward_pre_hook(out_of_memory):
+        train(tmp_path / "run", {**SHORT, "eval_sampling_steps": 4})
+    assert "Step 4: no room" in capsys.readouterr().out
+    assert_same_run(tmp_path / "plain", tmp_path / "run", 6)
+
+
+def test_the_log_says_what_ends_the_run(tmp_path, capsys):
+    train(tmp_path, {"max_steps": 2000, "num_epochs": 1, "train_batch_size": 900, "model.num_layers": 1})
+    output = capsys.readouterr().out
+    assert "up to step 2, where num_epochs=1 ends the run" in output and "set num_epochs=None" in output
+
+
+def test_the_encoders_are_gone_whenever_the_transformer_trains(pipelines, photos, tmp_path):
+    encoders, alive = weakref.WeakSet(), []
+
+    def note(module, _):
+        kind = type(module)
+        if kind.__module__.endswith(("autoencoder_dc", "modeling_gemma2")) and list(module.parameters()):
+            encoders.add(module)
+            alive.append(None)
+        elif kind.__name__ == "SanaTransformer2DModel" and module.training:
+            alive.append([type(encoder).__name__ for encoder in encoders])
+
+    options = quick(pipelines["sana"], photos, validation_prompts=["a"], eval_sampling_steps=1)
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(tmp_path, options, cfg=RECIPES["sana"])
+    assert None in alive and [names for names in alive if names is not None] == [[], []]
