@@ -24,6 +24,7 @@ from pydantic import (
 from mmopt_plugin.building.schedules import SCHEDULE_ARGUMENTS
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_choice, as_dict, convert, type_names
+from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config_values import (
     as_auto_lr,
     as_hooks,
@@ -83,6 +84,8 @@ class TrainConfig:
     ema_rate: Annotated[FiniteFloat, Field(ge=0, lt=1), AfterValidator(lambda rate: rate or None)] | None = (
         None
     )
+    ema_device: Annotated[str, _read_by(partial(as_choice, valid=("cpu", "cuda")))] | None = None
+    ema_every: _Count = 1
     class_dropout_prob: Annotated[FiniteFloat, Field(ge=0, le=1)] = 0.0
     num_workers: Annotated[StrictInt, Field(ge=0)] = 0
     log_interval: _Count = 20
@@ -110,6 +113,8 @@ class TrainConfig:
             )
         if self.weight_dtype == "bf16" and self.mixed_precision == "fp16":
             raise ConfigError("weight_dtype='bf16' needs mixed_precision='bf16' or 'no', not 'fp16'.")
+        if not self.ema_rate and (self.ema_device or self.ema_every > 1):
+            warn("ema_device and ema_every do nothing without ema_rate.")
         if self.step_in_backward:
             self._check_step_in_backward()
 
