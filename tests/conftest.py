@@ -5,13 +5,23 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
-if importlib.util.find_spec("mmengine"):
-    from support.mmengine_globals import isolated_globals  # noqa: F401 (an autouse fixture)
+# Nothing above imports torch, since the simulated devices must come before it.
 
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated-cuda", action="store_true", help="run the gpu tests on simulated devices")
+
+
+def pytest_configure(config):
+    if config.option.simulated_cuda:
+        importlib.import_module("support.simulated_cuda")
+    elif not _has_cuda():
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+
+def _has_cuda():
+    return importlib.import_module("torch").cuda.is_available()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -23,8 +33,40 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not _has_cuda():
+        pytest.skip("needs a CUDA device, or --simulated-cuda")
+
+
+@pytest.fixture(autouse=True)
+def _isolated_mmengine():
+    if importlib.util.find_spec("mmengine") is None:
+        yield
+        return
+    with importlib.import_module("support.mmengine_globals").isolation():
+        yield
+
+
+@pytest.fixture
+def card(request):
+    """For a gpu test that counts waits or launches, or limits memory: ``support.simulated_cuda``."""
+    if not request.config.option.simulated_cuda:
+        pytest.skip("needs --simulated-cuda")
+    card = importlib.import_module("support.simulated_cuda")
+    gc.collect()
+    card.reset()
+    yield card
+    card.reset()
+
+
+@pytest.fixture(autouse=True)
+def _no_faulty_kernel(request):
+    """On simulated devices, any test fails for a race, or for an access out of bounds or misaligned."""
+    yield
+    if request.config.option.simulated_cuda:
+        report = importlib.import_module("support.simulated_cuda").kernels
+        is_clean, findings = report.clean, str(report)
+        report.clear()
+        assert is_clean, findings
 
 
 @pytest.hookimpl(wrapper=True)

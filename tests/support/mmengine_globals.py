@@ -3,7 +3,6 @@
 import contextlib
 import copy
 
-import pytest
 import torch
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.registry import DefaultScope
@@ -26,9 +25,3 @@ def isolation():
                 handler.close()
     for manager, instances in zip(managers, before, strict=True):
         manager._instance_dict = instances
-
-
-@pytest.fixture(autouse=True)
-def isolated_globals():
-    with isolation():
-        yield
