@@ -15,6 +15,7 @@ from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import OPTIMIZERS
 from support import toy
+from support.manual import PAGES, example, rows
 from torch import nn
 
 import mmopt_plugin
@@ -25,22 +26,11 @@ from mmopt_plugin.trainer.cli import main
 from tools.model_shapes import shapes_of
 from tools.sharding_costs import cost_per_rank
 
-PAGES = [toy.ROOT / "README.md", *sorted((toy.ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def text_of(page):
     return (toy.ROOT / "docs" / page).read_text(encoding="utf-8")
-
-
-def blocks(page, language="python"):
-    return [code for kind, code in FENCED.findall(text_of(page)) if kind == language]
-
-
-def rows(page, header):
-    """The cells of the table whose first line starts with ``header``."""
-    _, _, *lines = text_of(page).partition(f"\n{header}")[2].partition("\n\n")[0].splitlines()
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def links_of(page):
@@ -74,16 +64,15 @@ def test_docstrings_name_every_argument_and_their_examples_run(public):
     for argument in inspect.signature(public).parameters:
         assert re.search(rf"^ +\**{argument}: \S", public.__doc__, re.MULTILINE), argument
     names = dict(vars(inspect.getmodule(public)))
-    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, None)
-    failed, attempted = doctest.DocTestRunner().run(example)
+    session = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(session)
     assert attempted > 0 == failed
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_the_documented_signature_is_the_classes(name):
-    (arguments,) = re.findall(
-        rf"^{name}\((.*?)\)$", "".join(blocks("optimizers.md", "")), re.DOTALL | re.MULTILINE
-    )
+    signatures = "".join(code for language, code in FENCED.findall(text_of("optimizers.md")) if not language)
+    (arguments,) = re.findall(rf"^{name}\((.*?)\)$", signatures, re.DOTALL | re.MULTILINE)
     documented = inspect.signature(eval(f"lambda {' '.join(arguments.split())}: None")).parameters
     actual = inspect.signature(CLASSES[name]).parameters
     for argument in documented.values():
@@ -96,22 +85,21 @@ def test_the_documented_signature_is_the_classes(name):
 
 
 def test_the_readmes_loop():
-    """test_config.py trains with the README's config."""
-    exec(blocks("../README.md")[0], names := dict(model=nn.Linear(2, 2)))
+    exec(example("readme-loop"), names := dict(model=nn.Linear(2, 2)))
     assert type(names["optimizer"]) is mmopt_plugin.CautiousCAME
 
 
-def test_plain_pytorch():
+def test_a_loop_of_your_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    names = {}
-    exec("".join(blocks("plain-pytorch.md")), names)
-    assert type(names["optimizer"]) is mmopt_plugin.Lion
+    exec(example("own-loop"), names := {})
+    assert names["loss"] < 0.1
 
 
 def test_memory():
     torch.manual_seed(0)
     names = {}
-    exec("".join(blocks("memory.md")), names)
+    exec(example("step-in-backward") + example("own-hook"), names)
     model, before = names["model"], copy.deepcopy(names["model"].state_dict())
     model(names["inputs"]).sum().backward()
     assert all(p.grad is None and not torch.equal(p, before[name]) for name, p in model.named_parameters())
@@ -119,14 +107,14 @@ def test_memory():
 
 def test_the_table_of_state_sizes():
     models = [shapes_of("sana-1.6b"), [(512, 512, 1, 1)], [(512, 512, 3, 3)]]
-    for names, *stated in rows("memory.md", "| Optimizer | All of Sana-1.6B"):
+    for names, *stated in rows("| Optimizer | All of Sana-1.6B"):
         for name in re.findall(r"`(\w+)`", names):
             sizes = [cost_per_rank(name, shapes, 1)[0] / sum(map(math.prod, shapes)) for shapes in models]
             assert [f"{size:.2f}" for size in sizes] == stated, name
 
 
 @pytest.mark.skipif(is_installed("mmcv"), reason="the trainer needs mmcv 2")
-@pytest.mark.parametrize("row", rows("memory.md", "| Card |"), ids=lambda row: f"{row[0]} {row[1]}")
+@pytest.mark.parametrize("row", rows("| Card |"), ids=lambda row: f"{row[0]} {row[1]}")
 def test_each_cards_row_is_a_plan_that_fits(row, capsys):
     card, recipe, options, total, _ = (cell.strip("`") for cell in row)
     overrides = ["--cfg-options", *options.split()] if options else []
@@ -136,14 +124,14 @@ def test_each_cards_row_is_a_plan_that_fits(row, capsys):
 
 def test_parameter_groups(caplog):
     with caplog.at_level(logging.INFO, "mmopt_plugin"):
-        exec("".join(blocks("parameter-groups.md")), {})
-    assert caplog.messages == [block.strip() for block in blocks("parameter-groups.md", "text")]
+        exec(example("groups"), {})
+    assert caplog.messages == [example("groups-log").strip()]
 
 
 def test_pixarts_two_lines_change_the_class_and_keep_the_result(tmp_path):
     """PixArt's CAMEWrapper is came-pytorch's class, built by mmcv 1.x from a config with a base."""
     (tmp_path / "base.py").write_text("optimizer = dict(type='CAMEUpstream', lr=1e-2, weight_decay=0.0)")
-    lines = blocks("pixart-sana.md")[0]
+    lines = example("pixart-config")
     assert len(lines.splitlines()) == 2
     (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{lines}")
     config_class, build = Config, mmopt_plugin.build_optimizer
@@ -165,25 +153,24 @@ def test_pixarts_two_lines_change_the_class_and_keep_the_result(tmp_path):
 
 
 def test_sanas_line_and_the_three_functions():
-    edit, _ = blocks("pixart-sana.md", "diff")
+    edit = example("sana-import")
     names = dict(model=nn.Linear(2, 2), train_dataloader=range(9))
     exec(edit.splitlines()[1].removeprefix("+"), names)
     assert {names["auto_scale_lr"].__name__, names["build_optimizer"].__name__} < set(mmopt_plugin.__all__)
 
     names.update(config=Config(), batch_size=64, world_size=8, accumulation_steps=2)
-    exec(blocks("pixart-sana.md")[-1], names)
+    exec(example("three-functions"), names)
     assert names["scheduler"].base_lrs == [2e-4, 2e-4]
 
 
 def test_openmmlab_in_pure_python(tmp_path):
-    """test_switching.py runs that page's first two blocks on an inherited config."""
-    wrapper = train_with(blocks("openmmlab.md")[-1], tmp_path).optim_wrapper
+    wrapper = train_with(example("openmmlab-pure-python"), tmp_path).optim_wrapper
     assert type(wrapper.optimizer) is mmopt_plugin.Lion
     assert wrapper.param_groups[-1]["lr"] == pytest.approx(1e-4 * math.sqrt(8 / 256))
 
 
 def test_openmmlab_with_our_constructor(tmp_path):
-    _, _, single, several, _ = blocks("openmmlab.md")
+    single, several = example("openmmlab-constructor"), example("openmmlab-several")
     exec(single + several.replace("optim_wrapper", "several"), names := {})
     model = nn.ModuleDict(dict(generator=nn.Linear(2, 2), discriminator=nn.Linear(2, 1)))
     assert list(build_optim_wrapper(model, names["several"]).keys()) == list(model)
@@ -192,7 +179,7 @@ def test_openmmlab_with_our_constructor(tmp_path):
 
 
 def test_the_distributed_checkpoint_loads_what_it_saved(tmp_path):
-    save, _, load = blocks("distributed.md")[0].rpartition("\n\n")
+    save, _, load = example("distributed-checkpoint").rpartition("\n\n")
     model = nn.Linear(64, 64)
     optimizer = mmopt_plugin.CautiousCAME(model.parameters())
 
@@ -212,7 +199,7 @@ def test_the_distributed_checkpoint_loads_what_it_saved(tmp_path):
 def test_zero(tmp_path):
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        runner = train_with(blocks("distributed.md")[-1], tmp_path)
+        runner = train_with(example("zero"), tmp_path)
     finally:
         dist.destroy_process_group()
     assert type(runner.optim_wrapper.optimizer.optim) is mmopt_plugin.CautiousCAME
@@ -258,3 +245,9 @@ def test_the_files_that_pages_and_messages_name_exist():
         for name in re.findall(pattern, path.read_text(encoding="utf-8"))
     }
     assert named and [name for name in named if not (toy.ROOT / name).is_file()] == []
+
+
+def test_every_marked_example_is_used_by_a_test():
+    tests = "".join(path.read_text(encoding="utf-8") for path in (toy.ROOT / "tests").rglob("*.py"))
+    names = [name for page in PAGES for name in re.findall("<!-- example: (.*) -->", text_of(page))]
+    assert names and [name for name in names if f'"{name}"' not in tests] == []

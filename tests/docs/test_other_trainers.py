@@ -1,24 +1,18 @@
 """The code in docs/other-trainers.md, on the real Hugging Face Trainer, peft and Lightning."""
 
 import copy
-import re
 
 import pytest
 import torch
 from support import toy
+from support.manual import example
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import mmopt_plugin
 from mmopt_plugin.engine.in_backward import _active
 
-PAGE = (toy.ROOT / "docs/other-trainers.md").read_text(encoding="utf-8")
 STEPS = 6
-
-
-def blocks(heading):
-    section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    return re.findall(r"^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +45,7 @@ def loss_of(model):
 
 def hugging_face(model, *, in_backward=False, **settings):
     """The page's Trainer, for a short run."""
-    build, step_in_backward = blocks("Hugging Face Trainer")
+    build, step_in_backward = example("hugging-face"), example("hugging-face-in-backward")
     short = dict(max_steps=STEPS, save_steps=STEPS // 2, logging_steps=1, use_cpu=True, disable_tqdm=True)
     names = dict(model=model, dataset=sentences(), settings={**short, **settings})
     exec(build.replace("warmup_steps=100", "warmup_steps=2, **settings"), names)
@@ -108,10 +102,10 @@ def test_the_hugging_face_trainers_accumulation_is_refused_in_backward():
         trainer.train()
 
 
-def with_lora(number_of_blocks):
+def with_lora(plus):
     pytest.importorskip("peft")
     names = dict(model=language_model())
-    exec("".join(blocks("peft")[:number_of_blocks]), names)
+    exec(example("peft") + (example("lora-plus") if plus else ""), names)
     return names["model"], names["optimizer"]
 
 
@@ -122,9 +116,9 @@ def train(model, optimizer, steps):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("number_of_blocks", [1, 2], ids=["LoRA", "LoRA+"])
-def test_peft_trains_bf16_adapters_alone_and_resumes_exactly_in_backward(number_of_blocks):
-    model, optimizer = with_lora(number_of_blocks)
+@pytest.mark.parametrize("plus", [False, True], ids=["LoRA", "LoRA+"])
+def test_peft_trains_bf16_adapters_alone_and_resumes_exactly_in_backward(plus):
+    model, optimizer = with_lora(plus)
     start, first_loss = copy.deepcopy(model.state_dict()), loss_of(model)
     train(model, optimizer, 2)
     model.save_pretrained("adapter", save_embedding_layers=False)
@@ -135,9 +129,9 @@ def test_peft_trains_bf16_adapters_alone_and_resumes_exactly_in_backward(number_
     for name, param in model.named_parameters():
         assert param.dtype == torch.bfloat16
         assert torch.equal(param, start[name]) == ("lora_" not in name), name
-    assert max(group["lr"] for group in optimizer.param_groups) == (1e-4, 16e-4)[number_of_blocks - 1]
+    assert max(group["lr"] for group in optimizer.param_groups) == (16e-4 if plus else 1e-4)
 
-    resumed, optimizer = with_lora(number_of_blocks)
+    resumed, optimizer = with_lora(plus)
     resumed.load_adapter("adapter", "default", is_trainable=True, autocast_adapter_dtype=False)
     optimizer.load_state_dict(torch.load("optimizer.pt", weights_only=True))
     mmopt_plugin.step_in_backward(optimizer)
@@ -149,7 +143,7 @@ def test_peft_trains_bf16_adapters_alone_and_resumes_exactly_in_backward(number_
 def page():
     """What the page's Lightning section defines."""
     pytest.importorskip("lightning")
-    exec("".join(blocks("Lightning")), names := {})
+    exec(example("lightning") + example("lightning-in-backward"), names := {})
     return names
 
 

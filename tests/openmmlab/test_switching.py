@@ -5,12 +5,12 @@ import math
 
 import pytest
 import torch
-from docs.test_examples import blocks
 from mmengine import Config, registry
 from mmengine.hooks import EMAHook
 from mmengine.optim import DefaultOptimWrapperConstructor, build_optim_wrapper
 from mmengine.runner import FlexibleRunner
 from support import toy
+from support.manual import example
 from torch import nn
 
 from mmopt_plugin import CautiousCAME, ConfigError, build_optimizer
@@ -46,7 +46,7 @@ def inherited(tmp_path, lines):
 @pytest.mark.filterwarnings("error:paramwise_cfg")
 @pytest.mark.parametrize("scaled", [False, True])
 def test_the_documented_lines_change_only_the_optimizer(tmp_path, scaled):
-    recipe, hooks = blocks("openmmlab.md")[:2]
+    recipe, hooks = example("openmmlab-optimizer"), example("openmmlab-hooks")
     cfg = inherited(tmp_path, recipe + hooks * scaled)
     base = Config.fromfile(tmp_path / "base.py").to_dict()
     unchanged = copy.deepcopy(cfg.to_dict())
@@ -64,7 +64,8 @@ def test_the_documented_lines_change_only_the_optimizer(tmp_path, scaled):
 
 
 def test_our_script_finds_the_documented_hooks(tmp_path, capsys):
-    run_stock_config(inherited(tmp_path, "".join(blocks("openmmlab.md")[:2])), resume=False, dry_run=True)
+    lines = example("openmmlab-optimizer") + example("openmmlab-hooks")
+    run_stock_config(inherited(tmp_path, lines), resume=False, dry_run=True)
     assert "x 0.25 = 0.001" in capsys.readouterr().out
 
 

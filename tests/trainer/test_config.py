@@ -2,10 +2,22 @@
 
 import dataclasses
 import json
-import re
+import runpy
 
 import pytest
-from support.training import DIGITS, ROOT, arguments, assert_same_run, logged, refusal, train
+import torch
+from support.manual import example
+from support.training import (
+    DIGITS,
+    ROOT,
+    arguments,
+    assert_same_run,
+    few_samples,
+    logged,
+    refusal,
+    summary,
+    train,
+)
 
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import find_config, main
@@ -221,9 +233,19 @@ def test_the_manual_lists_every_key():
     assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{field.name}`" not in manual] == []
 
 
-def test_the_readmes_three_lines(tmp_path):
-    _, lines = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    bases = [str(ROOT / "configs/_base_" / name) for name in ("digits.py", "models/sana_tiny.py")]
-    (tmp_path / "mine.py").write_text(f"_base_ = {bases}\n{lines}")
-    result = train(tmp_path / "run", {"max_steps": 1, "train_batch_size": 4}, cfg=tmp_path / "mine.py")
-    assert (result["optimizer"], result["lr"]) == ("CautiousCAME", pytest.approx(1e-4 / 8))
+def test_the_readmes_config_runs_by_its_command(tmp_path, monkeypatch):
+    _, script, *flags = example("readme-command").split()
+    (tmp_path / flags[-1]).write_text(example("readme-config"))
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [script, *flags, "--cfg-options", "max_steps=1", "lr_schedule_args=None"])
+    with few_samples(), pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+    result = summary(tmp_path / "work_dirs/my_config")
+    assert (result["optimizer"], result["lr"]) == ("CautiousCAME", pytest.approx(3e-3 * (32 / 64) ** 0.5))
+    groups = torch.load(tmp_path / "work_dirs/my_config/iter_1.pth", weights_only=True)["optimizer"][
+        "param_groups"
+    ]
+    settings = {(group["lr"] / result["lr"], group["weight_decay"]) for group in groups}
+    assert settings == {(1, 0.01), (1, 0), (0.5, 0.01)}

@@ -2,12 +2,12 @@
 
 import json
 import unicodedata
-from pathlib import Path
 
 import numpy as np
 import pytest
 from config.test_limits import capped
 from PIL import Image
+from support.manual import example
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.data.captions import CaptionRules
@@ -231,8 +231,7 @@ def test_a_corrupt_image_is_named_when_loaded(tmp_path):
 
 
 def test_the_example_in_the_docs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/image-folders.md").read_text(encoding="utf-8")
-    (tmp_path / "metadata.csv").write_text(page.split("```csv\n")[1].split("```")[0])
+    (tmp_path / "metadata.csv").write_text(example("caption-table"))
     for name in ("beach.JPG", "pets/cat.png"):
         write_image(tmp_path / name)
     (tmp_path / "pets/cat.txt").write_text("a cat")

@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 from support import tiny_pipelines
+from support.manual import example
 from support.recipes import LORA_RECIPES, PIPELINES, RECIPES, both, generate, quick, task_of
 from support.training import (
-    ROOT,
     SHORT,
     assert_same_run,
     checkpoint,
@@ -48,9 +48,7 @@ def output_of(transformer):
 
 
 def loaded_as_documented(kind, pipeline, work_dir):
-    page = (ROOT / "docs/fine-tuning.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (code,) = [block for block in blocks if ("load_lora_weights" if kind == "sana" else "PeftModel") in block]
+    code = example("sana-lora" if kind == "sana" else "pixart-lora")
     (line,) = [line for line in code.splitlines() if "run/lora" in line]
     names = dict(pipeline=PIPELINES[kind].from_pretrained(pipeline), PeftModel=peft.PeftModel)
     exec(line.replace("run/lora", (work_dir / "lora").as_posix()), names)

@@ -14,7 +14,7 @@ from mmopt_plugin.safety.integrity import Damaged, check_whole, with_way_on
 from mmopt_plugin.safety.writing import atomic_write, flush_names
 
 FORMAT_VERSION = 1
-Checkpoint = dict[str, Any]  # docs/training.md lists the keys
+Checkpoint = dict[str, Any]  # docs/checkpoints.md lists the keys
 
 
 def list_checkpoints(work_dir: Path) -> list[Path]:
