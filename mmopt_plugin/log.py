@@ -6,64 +6,89 @@ Each line goes to the host's log file, if there is one, and once to the terminal
 from __future__ import annotations
 
 import contextlib
-import io
 import logging
-import logging.handlers
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch.distributed as dist
 
 logger = logging.getLogger("mmopt_plugin")
-_early_lines = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+
+
+class _HostHandler(logging.Handler):
+    """Looks for the host's log at every line, since a host opens it long after importing us."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name = __name__
+        self.early_lines: list[logging.LogRecord] = []  # which a log file has yet to get
+        self.keeps_all = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        host = _host_logger()
+        if self.keeps_all:
+            self.early_lines.append(record)
+        elif _log_files(host):
+            write_early_lines(host)
+
+        handlers = []
+        if host and host.isEnabledFor(record.levelno):
+            handlers = host.handlers  # not host.handle, which may pass the line to the root logger again
+        elif not host and not logger.root.handlers and _is_first_rank():
+            handlers = [logging.StreamHandler()]
+            handlers[0].setFormatter(logging.Formatter(f"{logger.name}: %(message)s"))
+        is_shown = getattr(record, "is_shown", False) or any(
+            _is_terminal(handler) and record.levelno >= handler.level for handler in _configured_handlers()
+        )
+        _hand_to(_off_terminal(handlers) if is_shown else handlers, record)
+
+
+_handler = _HostHandler()
 
 
 def connect() -> None:
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
-    if not any(handler.name == __name__ for handler in logger.handlers):
-        handler = _HostHandler()
-        handler.name = __name__
-        logger.addHandler(handler)
+    # By name, because the package may be imported afresh while the logger lives on.
+    logger.handlers = [*(handler for handler in logger.handlers if handler.name != __name__), _handler]
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Say it through the logger too, because hosts switch Python's warnings off."""
-    logger.warning(message)
-    is_shown = logger.isEnabledFor(logging.WARNING) and any(
-        map(_is_terminal, _configured_handlers(logging.WARNING) + _added_handlers(logging.WARNING))
-    )
-    # Filters and recorders still get the warning. Only Python's own print of it is dropped.
-    with contextlib.redirect_stderr(io.StringIO()) if is_shown else contextlib.nullcontext():
-        warnings.warn(message, category, stacklevel=2)
+    """A Python warning that is logged too, since hosts switch warnings off. The terminal gets one of them."""
+    with warnings.catch_warnings(record=True) as passed_the_filters:
+        warnings.warn_explicit(message, category, logger.name, 0)
+    if not passed_the_filters:
+        logger.warning(message)
+        return
+    warnings.warn_explicit(message, category, logger.name, 0)
+    if logger.isEnabledFor(logging.WARNING):
+        _hand_to(_off_terminal(_configured_handlers()), _shown_warning(message))
 
 
 def warn_at_import(message: str) -> None:
-    """Like :func:`warn`. A host reads its config before it opens its log, which gets the line then."""
+    """A host imports us before it opens its log, which then gets this line along with our next one."""
     warn(message)
-    if not _log_files(_host_logger()) and logger.isEnabledFor(logging.WARNING):
-        _write_when_a_log_opens(logger.makeRecord(logger.name, logging.WARNING, "", 0, message, (), None))
+    if not _handler.keeps_all and not _log_files(_host_logger()):
+        _handler.early_lines.append(_shown_warning(message))
 
 
 @contextlib.contextmanager
 def keeping_early_lines() -> Iterator[None]:
     """For a script that says things before its Runner has a log file. See :func:`write_early_lines`."""
-    logger.addHandler(_early_lines)
+    _handler.keeps_all = True
     try:
         yield
     finally:
-        logger.removeHandler(_early_lines)
-        _early_lines.buffer.clear()
+        write_early_lines(None)
 
 
-def write_early_lines(host: logging.Logger) -> None:
-    """Into the file alone: the terminal has had them."""
-    logger.removeHandler(_early_lines)
-    for record in _early_lines.buffer:
-        _hand_to(_taking(record.levelno, _log_files(host)), record)
+def write_early_lines(host: logging.Logger | None) -> None:
+    """Into the host's file alone: the terminal has had them."""
+    records, _handler.early_lines, _handler.keeps_all = _handler.early_lines, [], False
+    for record in records:
+        _hand_to(_log_files(host), record)
 
 
 @contextlib.contextmanager
@@ -79,35 +104,21 @@ def muted() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class _HostHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _hand_to(_added_handlers(record.levelno), record)
+def _shown_warning(message: str) -> logging.LogRecord:
+    return logger.makeRecord(logger.name, logging.WARNING, "", 0, message, (), None, extra={"is_shown": True})
 
 
 def _hand_to(handlers: Iterable[logging.Handler], record: logging.LogRecord) -> None:
     # mmengine drops a warning whose template it has seen, so the arguments go into the text.
     whole = logging.makeLogRecord(dict(vars(record), name=logger.name, msg=record.getMessage(), args=()))
     for handler in handlers:
-        handler.handle(whole)
+        if record.levelno >= handler.level:
+            handler.handle(whole)
 
 
-def _configured_handlers(level: int) -> list[logging.Handler]:
+def _configured_handlers() -> list[logging.Handler]:
     """Those that ``logging`` itself gives our lines to."""
-    return _taking(level, [*logger.handlers, *(logger.root.handlers if logger.propagate else ())])
-
-
-def _added_handlers(level: int) -> list[logging.Handler]:
-    """The host's; failing that stderr, unless logging has been configured."""
-    if (host := _host_logger()) is not None:
-        # Not through the host's logger, which may pass the line to the root logger a second time.
-        handlers = _taking(level, host.handlers) if host.isEnabledFor(level) else []
-    elif not logger.root.handlers and _is_first_rank():
-        handlers = [logging.StreamHandler()]
-        handlers[0].setFormatter(logging.Formatter(f"{logger.name}: %(message)s"))
-    else:
-        return []
-    is_shown = any(map(_is_terminal, _configured_handlers(level)))
-    return [handler for handler in handlers if not (is_shown and _is_terminal(handler))]
+    return [*logger.handlers, *(logger.root.handlers if logger.propagate else ())]
 
 
 def _host_logger() -> logging.Logger | None:
@@ -127,24 +138,8 @@ def _log_files(host: logging.Logger | None) -> list[logging.Handler]:
     return [h for h in handlers if isinstance(h, logging.FileHandler) and h.baseFilename != os.devnull]
 
 
-def _write_when_a_log_opens(record: logging.LogRecord) -> None:
-    """No host announces its logger, and ours may never speak again. So look whenever anyone logs."""
-    make_record, waiting = logging.getLogRecordFactory(), [record]
-
-    def look_then_make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        made = make_record(*args, **kwargs)  # first, so that earlier lines are written earlier
-        if waiting and (files := _log_files(_host_logger())):
-            waiting.clear()
-            _hand_to(_taking(record.levelno, files), record)
-        if not waiting and logging.getLogRecordFactory() is look_then_make_record:
-            logging.setLogRecordFactory(make_record)
-        return made
-
-    logging.setLogRecordFactory(look_then_make_record)
-
-
-def _taking(level: int, handlers: Iterable[logging.Handler]) -> list[logging.Handler]:
-    return [handler for handler in handlers if level >= handler.level]
+def _off_terminal(handlers: Iterable[logging.Handler]) -> list[logging.Handler]:
+    return [handler for handler in handlers if not _is_terminal(handler)]
 
 
 def _is_terminal(handler: logging.Handler) -> bool:

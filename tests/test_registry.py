@@ -9,11 +9,13 @@ from torch import nn
 
 import mmopt_plugin
 from mmopt_plugin.building.hosts import is_installed
+from mmopt_plugin.openmmlab.runner_settings import convert_optimizer_settings
 
 SCENARIOS = [
     "no_host",
     "plugin_first",
     "mmengine_first",
+    "importing_patches_nothing",
     "second_import",
     "scoped_name_needs_no_import",
     "users_names_stay_theirs",
@@ -51,7 +53,7 @@ def test_another_projects_registry_keeps_its_own_names():
     "build",
     [
         mmopt_plugin.build_optimizer,
-        lambda model, cfg: build_optim_wrapper(model, dict(optimizer=cfg)),
+        lambda model, cfg: convert_optimizer_settings(dict(optimizer=cfg)),
         lambda model, cfg: build_optim_wrapper(
             model, dict(optimizer=cfg, constructor="ParamwiseConstructor")
         ),

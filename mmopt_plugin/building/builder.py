@@ -15,6 +15,7 @@ from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_name
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.recipe import Recipe
+from mmopt_plugin.building.safeguards import unread_fields, warn_of_unread
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.values import as_dict
 
@@ -70,7 +71,9 @@ def describe_built(optimizer: Optimizer, model: nn.Module, constructor_name: str
 
 def _run(constructor: Any, model: nn.Module) -> Optimizer:
     built = constructor(unwrap(model))
-    return built if isinstance(built, Optimizer) else built.optimizer  # mmengine's return a wrapper
+    optimizer = built if isinstance(built, Optimizer) else built.optimizer  # mmengine's return a wrapper
+    warn_of_unread(unread_fields(optimizer), type(optimizer).__name__)
+    return optimizer
 
 
 def _constructor_for(optimizer_cfg: Any) -> Any:

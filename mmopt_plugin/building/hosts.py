@@ -13,6 +13,7 @@ import torch
 
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.optimizers import OPTIMIZERS, catalogue
+from mmopt_plugin.patches import AUTO_REGISTERED
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +25,6 @@ OWN_OPTIMIZERS: dict[str, type] = {
 with contextlib.suppress(ImportError):  # a checkout's optimizers must import with torch and NumPy alone
     OWN_OPTIMIZERS["CAMEUpstream"] = importlib.import_module("came_pytorch").CAME
 ZERO = "ZeroRedundancyOptimizer"
-# The packages whose optimizers mmengine registers unasked: our prefix for them, and mmengine's list.
-AUTO_REGISTERED = {
-    "lion_pytorch": ("lion_pytorch_", "LION_OPTIMIZERS"),
-    "bitsandbytes": ("bnb_", "BITSANDBYTES_OPTIMIZERS"),
-}
 
 Host = Literal["mmengine", "mmcv"]
 Kind = Literal["optimizer", "constructor", "wrapper"]

@@ -23,6 +23,7 @@ from mmopt_plugin.building.hosts import (
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_bool, as_dict
+from mmopt_plugin.patches import build_in_linear_time
 
 _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
 # What the optimizers of base configs set, and the next one may not take, or not in that form.
@@ -126,7 +127,7 @@ class OptimizerSpec:
         """``groups`` must not share a parameter."""
         try:
             if getattr(self.cls, "add_param_group", None) is Optimizer.add_param_group:
-                return _build_in_linear_time(self.cls, groups, self.arguments)
+                return build_in_linear_time(self.cls, groups, self.arguments)
             return self.cls(groups, **self.arguments)
         except ConfigError:
             raise
@@ -158,22 +159,3 @@ def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -
                 f"optimizer.{name}: {cls.__name__} takes {len(default)} values, as in {default}, "
                 f"got {value!r}."
             )
-
-
-def _build_in_linear_time(cls: Any, groups: list[dict[str, Any]], arguments: dict[str, Any]) -> Optimizer:
-    """torch searches all earlier groups for duplicates at each new one: 10,000 take it half a minute.
-
-    Ours are known to be disjoint, so the earlier groups are kept out of its sight during ``__init__``.
-    """
-    optimizer = cls.__new__(cls)
-
-    def add_param_group(group: dict[str, Any]) -> None:
-        earlier, optimizer.param_groups = optimizer.param_groups, []
-        cls.add_param_group(optimizer, group)
-        earlier.extend(optimizer.param_groups)
-        optimizer.param_groups = earlier
-
-    optimizer.add_param_group = add_param_group
-    optimizer.__init__(groups, **arguments)
-    del optimizer.add_param_group
-    return optimizer

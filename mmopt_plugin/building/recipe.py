@@ -58,8 +58,6 @@ class Recipe:
 
         if left_out:
             optimizer.register_step_pre_hook(safeguards.UnfreezingWatch(left_out))
-        if not is_ours(type(optimizer)):
-            optimizer.register_load_state_dict_pre_hook(safeguards.explain_other_groups)
         unread = self._unread_fields(members)
         safeguards.warn_of_unread(unread, self.spec.without_zero().name)
         return optimizer, describe(assignments, unread)

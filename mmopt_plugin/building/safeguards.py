@@ -9,7 +9,6 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from mmopt_plugin import log
-from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.optimizers.base import engine_of
 
 # What the hosts' constructors note in a group for themselves, or have applied already.
@@ -53,10 +52,3 @@ class UnfreezingWatch:
                 "built and have been unfrozen since. They are not in the optimizer, and will not train. "
                 "Start the run with paramwise_cfg.keep_frozen=True."
             )
-
-
-def explain_other_groups(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """A hook before loading, in place of torch's "different number of parameter groups"."""
-    is_only_hook = len(optimizer._optimizer_load_state_dict_pre_hooks) == 1  # another may mend the groups
-    if is_only_hook and (mismatch := layout_mismatch(saved["param_groups"], optimizer.param_groups)):
-        raise ValueError(f"{type(optimizer).__name__} cannot load this checkpoint: {mismatch}.")

@@ -6,24 +6,25 @@ import ast
 import collections
 import contextlib
 import importlib
+import io
 import os
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mmengine import Config
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
 from mmopt_plugin.config.json_syntax import parse_json
-from mmopt_plugin.config.mmengine_patches import on_disk, patched_mmengine, with_lower_suffix
 from mmopt_plugin.config.overrides import override
 from mmopt_plugin.config.sections import lift_train_section
 from mmopt_plugin.config.text_encoding import read_text
 from mmopt_plugin.config.values import DELETE_KEY, as_bool, as_dict
 from mmopt_plugin.config.yaml_syntax import parse_yaml
 from mmopt_plugin.log import warn
+from mmopt_plugin.patches import reading_configs
 
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
@@ -34,10 +35,10 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
     Keys under ``train``, where Sana keeps them, come out at the top. Any mistake is a ``ConfigError``.
     """
     filename = os.path.expanduser(path)
-    with patched_mmengine(_Inheritance().read, _load), _naming_the_file(filename):
+    with reading_configs(_Inheritance().read, _load, _open), _naming_the_file(filename):
         _check_exists(filename)
         assigned = _check_file(filename)
-        config = Config.fromfile(with_lower_suffix(filename), import_custom_modules=False)
+        config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         limits.check_contents(config._cfg_dict)
         lift_train_section(config._cfg_dict, assigned)  # for the pure-Python style
     for key, value in (overrides or {}).items():
@@ -88,7 +89,7 @@ class _Inheritance:
         self._open_files.append(os.path.realpath(filename))
         with _naming_the_file(filename):
             assigned = _check_file(filename)
-            settings, *rest = mmengine_read(with_lower_suffix(filename), *args, **kwargs)
+            settings, *rest = mmengine_read(_with_lower_suffix(filename), *args, **kwargs)
             limits.check_contents(settings)
             lift_train_section(settings, assigned)
         self._open_files.pop()
@@ -112,15 +113,36 @@ def _load(filename: str) -> dict[str, Any]:
     return settings
 
 
+def _open(filename: str, mode: str = "r", **kwargs: Any) -> IO[Any]:
+    if mode == "r":
+        return io.StringIO(read_text(_on_disk(filename), limits.CONFIG_SIZE))
+    return open(filename, mode, **kwargs)
+
+
+def _with_lower_suffix(filename: str) -> str:
+    """mmengine knows ``.yaml`` but not ``.YAML``. ``_on_disk`` finds the file again."""
+    stem, suffix = os.path.splitext(filename)
+    alias = stem + suffix.lower()
+    if alias != filename and os.path.exists(alias) and not os.path.samefile(alias, filename):
+        raise ConfigError(f"its name differs from {alias} only in letter case. Rename one.")
+    return alias
+
+
+def _on_disk(filename: str) -> Path:
+    path = Path(filename)
+    spellings = (path.suffix, path.suffix.upper(), path.suffix.title())
+    return next((found for suffix in spellings if (found := path.with_suffix(suffix)).exists()), path)
+
+
 def _check_exists(filename: str) -> None:
-    if not (path := on_disk(filename)).is_file():
+    if not (path := _on_disk(filename)).is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise ConfigError(f"The config file {filename} {fault}.")
 
 
 def _check_file(filename: str) -> set[str]:
     """Refuse what mmengine would misread. Returns the names that a Python config sets itself."""
-    path = on_disk(filename)
+    path = _on_disk(filename)
     if path.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"a config's name must end in {', '.join(_SUFFIXES)}.")
     module = ast.parse(read_text(path, limits.CONFIG_SIZE) if path.suffix.lower() == ".py" else "")

@@ -7,17 +7,20 @@ from typing import Any
 
 from mmengine import Config
 from mmengine.device import get_device
+from mmengine.hooks import Hook
 
-from mmopt_plugin.building.hosts import find_optimizer
+from mmopt_plugin.building.hosts import SCOPE, find_optimizer, is_ours, package_of
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.paramwise_options import converted_for_mmengine
+from mmopt_plugin.building.safeguards import unread_fields, warn_of_unread
 from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.building.wrapper_entries import is_entry
 from mmopt_plugin.building.wrapper_settings import read_wrapper_settings
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature, from_text
 from mmopt_plugin.config.values import as_dict
-from mmopt_plugin.openmmlab.momentum_schedulers import check_momentum
+from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
 _OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")
@@ -76,8 +79,13 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
         return
     spec = OptimizerSpec.from_config(optim_wrapper["optimizer"], "mmengine")
     spec.try_out()
+    spec.explain_name()
     if options := optim_wrapper.get("paramwise_cfg"):
-        options.update(converted_for_mmengine(options, spec.signature.read_group_fields))
+        options.update(converted := converted_for_mmengine(options, spec.signature.read_group_fields))
+        fields = {name: value for entry in converted["custom_keys"].values() for name, value in entry.items()}
+        fields.pop("requires_grad", None)  # which has had a warning of its own
+        if fields and is_ours((inner := spec.without_zero()).cls):
+            warn_of_unread(unread_fields(inner.build_sample(fields)), inner.name)
     optim_wrapper["optimizer"].update(
         {key: spec.arguments[key] for key in spec.arguments if key != "optimizer_type"}
     )
@@ -88,14 +96,46 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
 
 
 def check_momentum_schedulers(cfg: Config) -> None:
+    """mmengine's unpack exactly two betas, and crash on CAME's three."""
     names = [_name_of(scheduler.get("type")) for scheduler in _as_list(cfg.get("param_scheduler"))]
     schedulers = [name for name in names if name.endswith("Momentum")]
     if not schedulers or not (optimizer := cfg.optim_wrapper.get("optimizer")):
         return
     name = optimizer.get("optimizer_type", optimizer.get("type"))
     cls = find_optimizer("optimizer.type", name, "mmengine", optimizer.get("_scope_"))
-    defaults = {key: argument.default for key, argument in Signature(cls).parameters.items()}
-    check_momentum(schedulers[0], cls, defaults)
+    arguments = Signature(cls).parameters
+    if package_of(cls) not in (SCOPE, "came_pytorch") or "momentum" in arguments:
+        return
+    if "betas" not in arguments or len(arguments["betas"].default) != 2:
+        raise ConfigError(
+            f"param_scheduler: {schedulers[0]} needs an optimizer with momentum or exactly two betas, such "
+            f"as AdamW, Lion or LARS. {_name_of(name)} has neither. If the scheduler is inherited from a "
+            "base config, restate param_scheduler without it."
+        )
+
+
+class CheckResumedGroupsHook(Hook):
+    """Refuses to resume from the checkpoint of other optimizers, or of other groups."""
+
+    priority = "LOWEST"  # after any hook of the user's that mends the checkpoint
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        saved, wrappers = checkpoint.get("optimizer") or {}, wrappers_of(runner)
+        states = {"": saved} if "param_groups" in saved else saved
+        # A sharding strategy saves its optimizers in a form of its own.
+        is_plain = all(isinstance(state, dict) and "param_groups" in state for state in states.values())
+        if not (runner.cfg.get("resume") and wrappers and is_plain):
+            return
+        if not states.keys() <= wrappers.keys():
+            there, here = ("one optimizer" if "" in side else list(side) for side in (states, wrappers))
+            raise ConfigError(
+                f"optim_wrapper does not fit the checkpoint: it has {there}, and the config has {here}. "
+                "Resume with the earlier optim_wrapper, or set load_from without resume to load the weights."
+            )
+        for name, state in states.items():
+            if mismatch := layout_mismatch(state["param_groups"], wrappers[name].optimizer.param_groups):
+                which = f"for {name}, " if name else ""
+                raise ConfigError(f"optim_wrapper does not fit the checkpoint: {which}{mismatch}.")
 
 
 def add_hooks(cfg: Config) -> ScalingRule | None:

@@ -8,10 +8,10 @@ from mmengine.hooks import Hook
 
 from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
-from mmopt_plugin.openmmlab.optimizer_mismatch import explain_failed_loads
 from mmopt_plugin.openmmlab.position import POSITION, Position
 from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
+from mmopt_plugin.patches import load_checkpoints_with
 
 
 class SafeResumeHook(Hook):
@@ -30,10 +30,8 @@ class SafeResumeHook(Hook):
     """
 
     def __init__(self) -> None:
-        from mmengine.runner import CheckpointLoader  # slow to import, and only a Runner needs it
-
         # Not in before_run, which would be too late for a script that calls runner.resume() itself.
-        CheckpointLoader.register_scheme(prefixes="", loader=load_checkpoint, force=True)
+        load_checkpoints_with(load_checkpoint)
         self._meta: dict[str, Any] = {}  # of the checkpoint that was loaded
         self._is_starting = False
         self._position: Position | None = None
@@ -43,7 +41,6 @@ class SafeResumeHook(Hook):
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)
             self._meta = checkpoint["meta"]
-        explain_failed_loads(runner)
 
     def before_train(self, runner: Any) -> None:
         self._is_starting = True

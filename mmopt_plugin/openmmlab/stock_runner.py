@@ -66,6 +66,7 @@ def _train(cfg: Config, resume: bool) -> None:
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
             log.write_early_lines(runner.logger)
             runner.register_hook(StopHook(stop))
+            runner.register_hook(runner_settings.CheckResumedGroupsHook())
             try:
                 runner.train()
             except Damaged as error:

@@ -217,12 +217,12 @@ def test_a_mistake_in_a_base_names_that_file(write):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Config, "_file2dict"), (Config, "_is_lazy_import"), (mmengine_config, "get_installed_path")],
+    [(Config, "_file2dict"), (Config, "_get_base_files"), (mmengine_config, "get_installed_path")],
 )
 def test_a_rename_in_mmengine_fails_loudly(write, monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
     before = dict(vars(Config)), dict(vars(mmengine_config))
-    with pytest.raises(RuntimeError, match=f"mmengine .* has no .*{name}"):
+    with pytest.raises(AttributeError, match=name):
         read_config(write("c.yaml", YAML))
     assert (dict(vars(Config)), dict(vars(mmengine_config))) == before
 

@@ -62,13 +62,18 @@ def test_a_stop_within_an_epoch_resumes_exactly(tmp_path, options):
         (PLAIN, SEVERAL, r"it has one optimizer, and the config has \['backbone', 'head'\]"),
         (SEVERAL, PLAIN, r"it has \['backbone', 'head'\], and the config has one optimizer"),
         (SEVERAL, dict(SEVERAL, head=dict(PLAIN, paramwise_cfg=dict(bias_lr_mult=2))), "for head, it has 1"),
-        (PLAIN, dict(optimizer=dict(type="Lion")), "Lion cannot load"),
     ],
 )
 def test_a_checkpoint_of_other_optimizers_is_refused_with_the_cure(tmp_path, before, after, message):
     run(tmp_path, epochs=1, size=8, optim_wrapper=before)
     with pytest.raises(ConfigError, match=f"{message}.*load_from without resume"):
         run(tmp_path, resume=True, size=8, optim_wrapper=after)
+
+
+def test_another_algorithms_state_is_refused(tmp_path):
+    run(tmp_path, epochs=1, size=8)
+    with pytest.raises(ValueError, match="Lion cannot load"):
+        run(tmp_path, resume=True, size=8, optim_wrapper=dict(optimizer=dict(type="Lion")))
 
 
 def test_a_resume_does_not_start_again_from_pretrained_weights_when_the_checkpoint_is_gone(tmp_path):

@@ -81,6 +81,20 @@ def mmengine_first():
     assert not lines and not warned
 
 
+def importing_patches_nothing():
+    from mmengine import Config, registry
+    from mmengine.optim.scheduler.momentum_scheduler import MomentumSchedulerMixin
+
+    def watched():
+        classes = [dict(vars(cls)) for cls in (Config, MomentumSchedulerMixin, torch.optim.Optimizer)]
+        return *classes, registry.OPTIMIZERS.build_func, logging.getLogRecordFactory()
+
+    registry.OPTIMIZERS.register_module(name="CAMEWrapper", module=type("Theirs", (torch.optim.SGD,), {}))
+    before = watched()
+    import_plugin()
+    assert watched() == before
+
+
 def second_import():
     importlib.reload(import_plugin()[0])
     for name in [name for name in sys.modules if name.startswith("mmopt_plugin")]:
@@ -189,19 +203,18 @@ def a_collision_reaches_the_log_that_pixart_opens_later():
 
 
 def check_collision_reaches(open_log):
-    """With warnings off, and with no later call of the plugin."""
-    factory, terminal = logging.getLogRecordFactory(), io.StringIO()
+    """With warnings off."""
+    terminal = io.StringIO()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(terminal), contextlib.redirect_stdout(terminal):
-            importlib.import_module("mmopt_plugin")
-            host = open_log(f"{folder}/train.log")
+            plugin = importlib.import_module("mmopt_plugin")
+            open_log(f"{folder}/train.log")
             for _ in range(2):
-                host.info("training")
+                plugin.build_optimizer(torch.nn.Linear(2, 2), dict(type="CAMEWrapper", lr=1))
         written = Path(folder, "train.log").read_text()
     assert written.count("'mmopt_plugin.CAMEWrapper'") == 1, written
     assert terminal.getvalue().count("'mmopt_plugin.CAMEWrapper'") == 1, terminal.getvalue()
-    assert logging.getLogRecordFactory() is factory
 
 
 def import_what_the_hosts_will():

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.limits import PICTURE_SIDE, PICTURE_SIZE
+from mmopt_plugin.patches import allow_pictures_of
 
 # Pillow needs a plugin for these. They count as images, so that they are reported rather than passed over.
 _NEED_A_PLUGIN = {".heic", ".heif", ".jxl"}
@@ -26,7 +27,7 @@ _HUGE, _SHRUNK = 64_000_000, 32_000_000
 _PIXELS_AT_A_TIME = 2_000_000
 _one_large_picture = threading.Lock()
 
-Image.MAX_IMAGE_PIXELS = PICTURE_SIZE.most  # Pillow's own limit refuses a 200-megapixel photograph
+allow_pictures_of(PICTURE_SIZE.most)
 
 
 def load_image(path: str | Path) -> np.ndarray:
