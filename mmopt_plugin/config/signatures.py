@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses, reject_unknown
-from mmopt_plugin.config.values import convert, type_names
+from mmopt_plugin.config.values import as_bool, as_float, as_int
 
 # What these are even where a signature doesn't say.
 _KNOWN_TYPES = {
     **dict.fromkeys(("lr", "weight_decay", "momentum"), ("float",)),
     **dict.fromkeys(("betas", "eps"), ("float", "tuple")),
 }
+_SEQUENCES = {"tuple", "sequence", "list", "iterable"}
+_LOOKS_LIKE_A_NUMBER = re.compile(r"[-+]?[\d.,_]*\d[\d.,_]*([eE][-+]?\d+)?")
 
 
 class Signature:
@@ -56,14 +59,14 @@ class Signature:
         return self._convert_all(where, given)
 
     def _convert_all(self, where: str, given: dict[str, Any]) -> dict[str, Any]:
-        return {name: convert(f"{where}.{name}", given[name], self._types(name)) for name in given}
+        return {name: _convert(f"{where}.{name}", given[name], self._types(name)) for name in given}
 
     def _types(self, name: str) -> set[str]:
         """The lower-case names of the types that an argument's annotation and default mention."""
         types = set(_KNOWN_TYPES.get(name, ()))
         if parameter := self.parameters.get(name):
             if parameter.annotation is not parameter.empty:
-                types |= type_names(parameter.annotation)
+                types |= _type_names(parameter.annotation)
             if isinstance(parameter.default, bool | str | tuple):
                 types.add(type(parameter.default).__name__)
             elif isinstance(parameter.default, numbers.Real) and "int" not in types:
@@ -74,4 +77,49 @@ class Signature:
 def from_text(key: str, value: Any) -> Any:
     """With no signature to go by: text that spells a number, a truth value or a list of them becomes that."""
     items = value if isinstance(value, list | tuple) else [value]
-    return convert(key, value, set()) if any(isinstance(item, str) for item in items) else value
+    return _convert(key, value, set()) if any(isinstance(item, str) for item in items) else value
+
+
+def _type_names(annotation: Any) -> set[str]:
+    """The lower-case words of an annotation. Other projects' are often text that cannot be evaluated."""
+    return set(re.findall(r"[a-z]+", str(annotation).lower()))
+
+
+def _convert(key: str, value: Any, types: set[str]) -> Any:
+    """``value`` as one of the ``_type_names`` given. "float?" keeps whole numbers whole."""
+    is_text = isinstance(value, str)
+    if is_text and types & {"str", "literal"}:
+        return value
+    if is_text and value.strip().lower() in ("none", "null"):
+        return None
+    if is_text and (listed := re.fullmatch(r"\s*[(\[](.*?),?\s*[)\]]\s*", value, re.DOTALL)):
+        value = listed[1].split(",")
+    elif is_text and types & _SEQUENCES and ", " in value:
+        value = value.split(", ")
+
+    if isinstance(value, list | tuple):
+        if types & {"float", "int", "bool"} and not types & _SEQUENCES:
+            raise ConfigError(
+                f"{key} must be one value, got {value!r}. Is there a comma in place of a point?"
+            )
+        return tuple(_convert(f"{key}[{i}]", item, types) for i, item in enumerate(value))
+    if not isinstance(value, str | numbers.Real):
+        return value
+    if types & {"float", "float?"}:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if is_number or ("bool" in types and isinstance(value, bool)):
+            return value
+        return as_float(key, value) if "float" in types else _as_number(key, value)
+    if "bool" in types:
+        return as_bool(key, value)
+    if "int" in types:
+        return as_int(key, value)
+    if isinstance(value, str) and _LOOKS_LIKE_A_NUMBER.fullmatch(value.strip()):
+        return _as_number(key, value)
+    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return as_bool(key, value)
+    return value
+
+
+def _as_number(key: str, value: Any) -> float:
+    return as_int(key, value) if re.fullmatch(r"\s*[-+]?\d+\s*", str(value)) else as_float(key, value)

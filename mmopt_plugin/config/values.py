@@ -1,64 +1,48 @@
-"""Converts config values as people write them, with no library: ``build_optimizer`` needs only torch."""
+"""Reads config values as people write them, with no library: ``build_optimizer`` needs only torch.
+
+A reader takes a key and its value. It returns the typed value, or raises a ``ConfigError`` about the key.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
+import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, get_type_hints
 
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_unknown
 
 # mmengine and mmcv leave it in a config wherever no base had anything to delete.
 DELETE_KEY = "_delete_"
-_SEQUENCES = {"tuple", "sequence", "list", "iterable"}
-_LOOKS_LIKE_A_NUMBER = re.compile(r"[-+]?[\d.,_]*\d[\d.,_]*([eE][-+]?\d+)?")
+_BOUNDS = {
+    "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+_Settings = TypeVar("_Settings")
 
 
-def type_names(annotation: Any) -> set[str]:
-    """The lower-case words of an annotation. Other projects' are often text that cannot be evaluated."""
-    return set(re.findall(r"[a-z]+", str(annotation).lower()))
+def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) -> _Settings:
+    """Fills a dataclass whose fields are ``Annotated[type, reader]``. An unset key takes its default."""
+    hints = get_type_hints(cls, include_extras=True)
+    reject_unknown(section, given, hints)
+    values = {}
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        key = f"{section}.{field.name}" if section else field.name
+        if not is_unset(value := given.get(field.name)):
+            values[field.name] = hints[field.name].__metadata__[0](key, value)
+        elif field.default is dataclasses.MISSING:
+            raise ConfigError(f"The config has no {key}, which has no default.")
+    return cls(**values)
 
 
-def convert(key: str, value: Any, types: set[str]) -> Any:
-    """``value`` as one of the ``type_names`` given. "float?" keeps whole numbers whole."""
-    is_text = isinstance(value, str)
-    if is_text and types & {"str", "literal"}:
-        return value
-    if is_text and value.strip().lower() in ("none", "null"):
-        return None
-    if is_text and (listed := re.fullmatch(r"\s*[(\[](.*?),?\s*[)\]]\s*", value, re.DOTALL)):
-        value = listed[1].split(",")
-    elif is_text and types & _SEQUENCES and ", " in value:
-        value = value.split(", ")
-
-    if isinstance(value, list | tuple):
-        if types & {"float", "int", "bool"} and not types & _SEQUENCES:
-            raise ConfigError(
-                f"{key} must be one value, got {value!r}. Is there a comma in place of a point?"
-            )
-        return tuple(convert(f"{key}[{i}]", item, types) for i, item in enumerate(value))
-    if not isinstance(value, str | numbers.Real):
-        return value
-    if types & {"float", "float?"}:
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if is_number or ("bool" in types and isinstance(value, bool)):
-            return value
-        return as_float(key, value) if "float" in types else _as_number(key, value)
-    if "bool" in types:
-        return as_bool(key, value)
-    if "int" in types:
-        return as_int(key, value)
-    if isinstance(value, str) and _LOOKS_LIKE_A_NUMBER.fullmatch(value.strip()):
-        return _as_number(key, value)
-    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
-        return as_bool(key, value)
-    return value
-
-
-def _as_number(key: str, value: Any) -> float:
-    return as_int(key, value) if re.fullmatch(r"\s*[-+]?\d+\s*", str(value)) else as_float(key, value)
+def is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
 
 
 def as_dict(key: str, value: Any) -> dict[Any, Any]:
@@ -70,14 +54,14 @@ def as_dict(key: str, value: Any) -> dict[Any, Any]:
     raise ConfigError(f"{key} must be a dict of settings, got {value!r}.")
 
 
-def as_float(key: str, value: Any) -> float:
-    """A finite number, also from a string: YAML reads ``1e-4`` as one."""
-    if isinstance(value, (str, numbers.Real)) and not isinstance(value, bool):
-        try:
-            if math.isfinite(number := float(value)):
-                return number
-        except (ValueError, OverflowError):
-            pass
+def as_float(key: str, value: Any, **bounds: float) -> float:
+    """A finite number, also from a string: YAML reads ``1e-4`` as one. For ``bounds``, see ``_within``."""
+    try:
+        is_number = isinstance(value, (str, numbers.Real)) and math.isfinite(number := float(value))
+    except (ValueError, OverflowError):
+        is_number = False
+    if is_number and not isinstance(value, bool):
+        return _within(key, number, **bounds)
     hint = ""
     if isinstance(value, str) and re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", value.strip()):
         hint = f" Did you mean {value.strip().replace(',', '.')}?"
@@ -86,13 +70,19 @@ def as_float(key: str, value: Any) -> float:
     raise ConfigError(f"{key} must be a finite number, got {value!r}.{hint}")
 
 
-def as_int(key: str, value: Any, *, minimum: int | None = None) -> int:
+def as_int(key: str, value: Any, **bounds: float) -> int:
     number = value if isinstance(value, int) and not isinstance(value, bool) else as_float(key, value)
     if number != int(number):
         raise ConfigError(f"{key} must be a whole number, got {value!r}.")
-    if minimum is not None and number < minimum:
-        raise ConfigError(f"{key} must be at least {minimum}, got {value!r}.")
-    return int(number)
+    return int(_within(key, number, **bounds))
+
+
+def _within(key: str, number: float, **bounds: float) -> float:
+    """The bounds may be ``minimum``, ``maximum``, ``above`` and ``below``."""
+    if not all(_BOUNDS[name][0](number, bound) for name, bound in bounds.items()):
+        wanted = " and ".join(f"{_BOUNDS[name][1]} {bound}" for name, bound in bounds.items())
+        raise ConfigError(f"{key} must be {wanted}, got {number}.")
+    return number
 
 
 def as_bool(key: str, value: Any) -> bool:
@@ -111,3 +101,24 @@ def as_choice(key: str, value: Any, valid: Iterable[str]) -> str:
         if isinstance(value, str) and value.strip().lower() == name.lower():
             return name
     raise ConfigError(f"{key}: unknown value {value!r}. {did_you_mean(value, valid)}")
+
+
+def as_path(key: str, value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int, os.PathLike)):
+        raise ConfigError(f"{key} must be a path, got {value!r}.")
+    return os.path.expanduser(str(value))
+
+
+def as_text(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{key} must be text, got {value!r}.")
+    return str(value)
+
+
+def as_texts(key: str, value: Any) -> list[str]:
+    """One string or a list of them. A set is refused, since its order differs from run to run."""
+    if not isinstance(value, (str, list, tuple)):
+        raise ConfigError(f"{key} must be a list of strings, got {value!r}.")
+    return (
+        [value] if isinstance(value, str) else [as_text(f"{key}.{i}", text) for i, text in enumerate(value)]
+    )

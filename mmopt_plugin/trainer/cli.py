@@ -16,7 +16,7 @@ from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError, did_you_mean, opencv_cure
 from mmopt_plugin.safety.writing import NO_ROOM, no_room_message
 
-_TRAIN_EXTRA = ("diffusers", "mmcv", "pydantic", "sklearn", "tensorboard", "transformers")
+_TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 

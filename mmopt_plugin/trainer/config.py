@@ -1,4 +1,4 @@
-"""The trainer's config keys: their defaults, and how each value is read."""
+"""The trainer's config, parsed once into typed settings: each key with its reader and its default."""
 
 from __future__ import annotations
 
@@ -6,103 +6,154 @@ import dataclasses
 import os
 import pprint
 import re
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
-from typing import Annotated, Any, get_type_hints
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
+from typing import Annotated, Any
 
 from mmengine import Config
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    FiniteFloat,
-    StrictInt,
-    TypeAdapter,
-    ValidationError,
-)
 
+from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.building.schedules import SCHEDULE_ARGUMENTS
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.values import as_choice, as_dict, convert, type_names
-from mmopt_plugin.log import warn
-from mmopt_plugin.trainer.config_values import (
-    as_auto_lr,
-    as_hooks,
-    as_list,
-    as_lora,
-    as_mixed_precision,
-    as_names,
+from mmopt_plugin.config.values import (
+    as_bool,
+    as_choice,
+    as_dict,
+    as_float,
+    as_int,
     as_path,
-    as_typed_dict,
-    as_weight_dtype,
+    as_text,
+    as_texts,
     is_unset,
+    read_settings,
 )
+from mmopt_plugin.log import warn
+from mmopt_plugin.trainer.data.settings import DigitsSettings, FolderSettings
 from mmopt_plugin.trainer.unknown_keys import check_keys
 
-# pydantic's faults, in the words of our other messages.
-_MUST_BE = {
-    "greater_than": "positive, or None to turn it off",
-    "greater_than_equal": "at least {ge}",
-    "less_than": "below {lt}",
-    "less_than_equal": "at most {le}",
-    "finite_number": "a finite number",
-    "string_type": "text",
-}
+_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_count = partial(as_int, minimum=1)
+_share = partial(as_float, minimum=0, below=1)
 
 
-def _read_by(reader: Callable[[str, Any], Any]) -> BeforeValidator:
-    return BeforeValidator(lambda value, info: reader(info.field_name, value))
+def _component(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or is_unset(value.get("type")):
+        raise ConfigError(f"{key} must be a dict with a 'type', got {value!r}.")
+    return dict(value)
 
 
-_Count = Annotated[StrictInt, Field(ge=1)]
-_Path = Annotated[str, _read_by(as_path)]
-_Settings = Annotated[dict[Any, Any], _read_by(as_dict)]
-_Component = Annotated[dict[Any, Any], _read_by(as_typed_dict)]
+def _hooks(key: str, value: Any) -> list[dict[str, Any]]:
+    hooks = value if isinstance(value, (list, tuple)) else [value]
+    return [_component(f"{key}[{index}]", hook) for index, hook in enumerate(hooks)]
+
+
+def _auto_lr(key: str, value: Any) -> dict[str, Any] | None:
+    if value is False or value == {}:
+        return None
+    options = {name: option for name, option in as_dict(key, value).items() if not is_unset(option)}
+    return dataclasses.asdict(ScalingRule.from_config(key, options))
+
+
+def _gradient_clip(key: str, value: Any) -> float:
+    if (norm := as_float(key, value)) <= 0:
+        raise ConfigError(f"{key} must be positive, or None to turn it off, got {value!r}.")
+    return norm
+
+
+def _ema_rate(key: str, value: Any) -> float | None:
+    return _share(key, value) or None
+
+
+def _weight_dtype(key: str, value: Any) -> str:
+    return as_choice(key, _PRECISIONS.get(str(value).lower(), value), ("fp32", "bf16"))
+
+
+def _mixed_precision(key: str, value: Any) -> str:
+    word = _PRECISIONS.get(str(value).lower(), str(value).lower())
+    # YAML reads a bare `no` as False.
+    return "no" if word in ("false", "off", "fp32") else as_choice(key, word, ("no", "fp16", "bf16"))
+
+
+def _module_names(key: str, value: Any) -> list[str]:
+    """No module's name holds a comma, so "to_q,to_v" is two."""
+    return [name for text in as_texts(key, value) for name in re.findall(r"[^\s,]+", text)]
+
+
+@dataclasses.dataclass
+class _Lora:
+    rank: Annotated[int, _count]
+    alpha: Annotated[float | None, partial(as_float, above=0)] = None
+    dropout: Annotated[float, _share] = 0.0
+    target_modules: Annotated[Collection[str], _module_names] = ("to_q", "to_k", "to_v", "to_out.0")
+
+
+def _lora(key: str, value: Any) -> dict[str, Any] | None:
+    """As a plain dict, which is how checkpoints hold it."""
+    if value is False:
+        return None
+    given = {name: option for name, option in as_dict(key, value).items() if not is_unset(option)}
+    if "r" in given:  # peft's name, too short for a spelling hint
+        raise ConfigError("lora: unknown key 'r'. Did you mean 'rank'?")
+    lora = read_settings(_Lora, key, given)
+    if not lora.target_modules:
+        raise ConfigError("lora.target_modules is empty. Leave it out to adapt the attention layers.")
+    return dict(
+        vars(lora), alpha=lora.alpha or float(lora.rank), target_modules=sorted({*lora.target_modules})
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """One field per key, which ``parse_config`` holds to its type. ``optimizer["lr"]`` is never scaled."""
+    """One field per key. ``optimizer["lr"]`` is never scaled."""
 
-    data: _Component
-    optimizer: _Component
-    work_dir: _Path
-    custom_imports: _Settings | None = None
-    model: _Component | None = None
-    auto_lr: Annotated[dict[str, Any] | None, _read_by(as_auto_lr)] = None
-    lr_schedule: Annotated[str, _read_by(partial(as_choice, valid=SCHEDULE_ARGUMENTS))] = "constant"
-    lr_schedule_args: _Settings | None = None
-    train_batch_size: _Count = 32
-    gradient_accumulation_steps: _Count = 1
-    gradient_clip: Annotated[FiniteFloat, Field(gt=0)] | None = None
-    num_epochs: _Count | None = None
-    max_steps: _Count | None = None
-    mixed_precision: Annotated[str, _read_by(as_mixed_precision)] = "no"
-    weight_dtype: Annotated[str, _read_by(as_weight_dtype)] = "fp32"
-    grad_checkpointing: bool = False
-    use_fsdp: bool = False
-    ema_rate: Annotated[FiniteFloat, Field(ge=0, lt=1), AfterValidator(lambda rate: rate or None)] | None = (
-        None
-    )
-    ema_device: Annotated[str, _read_by(partial(as_choice, valid=("cpu", "cuda")))] | None = None
-    ema_every: _Count = 1
-    class_dropout_prob: Annotated[FiniteFloat, Field(ge=0, le=1)] = 0.0
-    num_workers: Annotated[StrictInt, Field(ge=0)] = 0
-    log_interval: _Count = 20
-    save_model_steps: _Count | None = None
-    max_keep_ckpts: _Count | None = None
-    seed: Annotated[StrictInt, Field(ge=0, lt=2**32)] = 0
-    load_from: _Path | None = None
-    image_size: _Count | None = None
-    model_max_length: Annotated[StrictInt, Field(ge=2)] | None = None
-    validation_prompts: Annotated[list[str], _read_by(as_list)] | None = None
-    variant: str | None = None
-    lora: Annotated[dict[str, Any] | None, _read_by(as_lora)] = None
-    freeze: Annotated[list[str], _read_by(as_names)] | None = None
-    step_in_backward: bool = False
-    eval_steps: _Count | None = None
-    eval_sampling_steps: _Count | None = None
-    custom_hooks: Annotated[list[Any], _read_by(as_hooks)] | None = None
+    data: Annotated[dict[str, Any], _component]  # as written; ``dataset`` has it typed
+    optimizer: Annotated[dict[str, Any], _component]
+    work_dir: Annotated[str, as_path]
+    custom_imports: Annotated[dict[str, Any] | None, as_dict] = None
+    model: Annotated[dict[str, Any] | None, _component] = None
+    auto_lr: Annotated[dict[str, Any] | None, _auto_lr] = None
+    lr_schedule: Annotated[str, partial(as_choice, valid=SCHEDULE_ARGUMENTS)] = "constant"
+    lr_schedule_args: Annotated[dict[str, Any] | None, as_dict] = None
+    train_batch_size: Annotated[int, _count] = 32
+    gradient_accumulation_steps: Annotated[int, _count] = 1
+    gradient_clip: Annotated[float | None, _gradient_clip] = None
+    num_epochs: Annotated[int | None, _count] = None
+    max_steps: Annotated[int | None, _count] = None
+    mixed_precision: Annotated[str, _mixed_precision] = "no"
+    weight_dtype: Annotated[str, _weight_dtype] = "fp32"
+    grad_checkpointing: Annotated[bool, as_bool] = False
+    use_fsdp: Annotated[bool, as_bool] = False
+    ema_rate: Annotated[float | None, _ema_rate] = None
+    ema_device: Annotated[str | None, partial(as_choice, valid=("cpu", "cuda"))] = None
+    ema_every: Annotated[int, _count] = 1
+    class_dropout_prob: Annotated[float, partial(as_float, minimum=0, maximum=1)] = 0.0
+    num_workers: Annotated[int, partial(as_int, minimum=0)] = 0
+    log_interval: Annotated[int, _count] = 20
+    save_model_steps: Annotated[int | None, _count] = None
+    max_keep_ckpts: Annotated[int | None, _count] = None
+    seed: Annotated[int, partial(as_int, minimum=0, below=2**32)] = 0
+    load_from: Annotated[str | None, as_path] = None
+    image_size: Annotated[int | None, _count] = None
+    model_max_length: Annotated[int | None, partial(as_int, minimum=2)] = None
+    validation_prompts: Annotated[list[str] | None, as_texts] = None
+    variant: Annotated[str | None, as_text] = None
+    lora: Annotated[dict[str, Any] | None, _lora] = None
+    freeze: Annotated[list[str] | None, _module_names] = None
+    step_in_backward: Annotated[bool, as_bool] = False
+    eval_steps: Annotated[int | None, _count] = None
+    eval_sampling_steps: Annotated[int | None, _count] = None
+    custom_hooks: Annotated[list[dict[str, Any]] | None, _hooks] = None
+
+    @cached_property
+    def dataset(self) -> DigitsSettings | FolderSettings:
+        given = dict(self.data)
+        if as_choice("data.type", given.pop("type"), ("Digits", "ImageFolder")) == "Digits":
+            return read_settings(DigitsSettings, "data", given)
+        if self.load_from is None:
+            raise ConfigError("load_from is missing: an ImageFolder needs a pipeline's VAE and text encoder.")
+        if is_unset(given.get("cache_dir")):
+            given["cache_dir"] = os.path.join(self.work_dir, "cache")
+        return read_settings(FolderSettings, "data", given)
 
     def __post_init__(self) -> None:
         if self.max_steps is None and self.num_epochs is None:
@@ -110,6 +161,11 @@ class TrainConfig:
         if "ZeroRedundancyOptimizer" in str(self.optimizer["type"]):
             raise ConfigError(
                 "optimizer.type: ZeRO is for Runner configs. Here, use_fsdp=True shards the state."
+            )
+        dataset = self.dataset  # read here, so that a mistake in it is found before any work
+        if self.eval_steps and not dataset.holds_out:
+            raise ConfigError(
+                "eval_steps needs held-out pictures: set data.validation_share or data.validation_root."
             )
         if self.weight_dtype == "bf16" and self.mixed_precision == "fp16":
             raise ConfigError("weight_dtype='bf16' needs mixed_precision='bf16' or 'no', not 'fp16'.")
@@ -156,24 +212,6 @@ def _literal(value: Any) -> Any:
 
 def parse_config(cfg: Config, overrides: Collection[str] = ()) -> TrainConfig:
     """Check and convert every key. ``overrides`` are the dotted keys given on the command line."""
-    given = cfg.to_dict()
-    check_keys(cfg, [field.name for field in dataclasses.fields(TrainConfig)], overrides)
-    values = {
-        key: convert(key, given[key], type_names(hint))
-        for key, hint in get_type_hints(TrainConfig).items()
-        if not is_unset(given.get(key))
-    }
-    try:
-        return TypeAdapter(TrainConfig).validate_python(values)
-    except ValidationError as error:
-        raise _explained(error.errors()[0]) from error
-
-
-def _explained(fault: Mapping[str, Any]) -> ConfigError:
-    key, context = ".".join(map(str, fault["loc"])), fault.get("ctx", {})
-    if isinstance(context.get("error"), ConfigError):
-        return context["error"]
-    if fault["type"] == "missing":
-        return ConfigError(f"The config has no {key}: add {key} = dict(type=...).")
-    wanted = _MUST_BE.get(fault["type"], fault["msg"].removeprefix("Input should be ")).format(**context)
-    return ConfigError(f"{key} must be {wanted}, got {fault['input']!r}.")
+    keys, given = [field.name for field in dataclasses.fields(TrainConfig)], cfg.to_dict()
+    check_keys(cfg, keys, overrides)
+    return read_settings(TrainConfig, "", {key: given.get(key) for key in keys})

@@ -10,9 +10,9 @@ from PIL import Image
 from support.manual import example
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.trainer.data.captions import CaptionRules
 from mmopt_plugin.trainer.data.image_decoding import fault_of, load_image
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
+from mmopt_plugin.trainer.data.settings import CaptionRules
 
 CAPTIONS = {"a.png": "a café, at night", "sub dir/b.JPG": 'the "big" one; 2 €'}
 CSV = 'file_name,text\na.png,"a café, at night"\nsub dir/b.JPG,"the ""big"" one; 2 €"\n'

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import unicodedata
@@ -16,22 +15,11 @@ from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, read_table
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.image_decoding import IMAGE_SUFFIXES
+from mmopt_plugin.trainer.data.settings import CaptionRules
 
-LINE_RULES = ("join", "first", "random")
 # Terminal colour codes and padding, which a captioning script's output may hold. JSON can spell half a
 # character, which no tokenizer takes.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff\ud800-\udfff]")
-
-
-@dataclasses.dataclass(frozen=True)
-class CaptionRules:
-    """The keys of ``data`` that are about captions."""
-
-    caption_lines: str = "join"
-    caption_extension: str | None = None
-    caption_suffixes: tuple[str, ...] = ()
-    captions_from_names: bool = False
-    default_caption: str | None = None
 
 
 class Captions:

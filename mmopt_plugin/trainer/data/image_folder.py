@@ -12,9 +12,10 @@ from mmopt_plugin.config.errors import ConfigError, listing
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES
-from mmopt_plugin.trainer.data.captions import CaptionRules, Captions
+from mmopt_plugin.trainer.data.captions import Captions
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.image_decoding import fault_of
+from mmopt_plugin.trainer.data.settings import CaptionRules
 
 
 @dataclass(frozen=True)

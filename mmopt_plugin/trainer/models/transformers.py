@@ -15,8 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
-from mmopt_plugin.config.values import as_bool, as_choice, as_float, as_int
-from mmopt_plugin.trainer.config_values import is_unset
+from mmopt_plugin.config.values import as_bool, as_choice, as_float, as_int, is_unset
 
 PIXART, SANA = "PixArtTransformer2DModel", "SanaTransformer2DModel"
 Transformer = Any  # one of the two; diffusers is untyped

@@ -10,9 +10,9 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, reject_unknown
+from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.data.held_out import as_share, held_out_share
+from mmopt_plugin.trainer.data.held_out import held_out_share
 from mmopt_plugin.trainer.models.objectives import FlowMatching
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict
@@ -50,15 +50,13 @@ class Digits:
     vae_factor = 1
 
     def __init__(self, config: TrainConfig) -> None:
-        reject_unknown("data", config.data, ("type", "validation_share"))
         for key in ("load_from", "image_size", "model_max_length", "validation_prompts", "variant", "lora"):
             if getattr(config, key):
                 raise ConfigError(f"{key} is for data of type 'ImageFolder', not for 'Digits'.")
         if config.model is None:
             raise ConfigError("The config has no model: add model = dict(type=...).")
         self._config = config
-        self._validation_share = as_share(config.data.get("validation_share"))
-        self.holds_out = self._validation_share > 0
+        self._validation_share = config.dataset.validation_share
         self._model = config.model
         self._seed = config.seed
         self._caption_channels = parse_model(config.model)[1].get("caption_channels") or 0

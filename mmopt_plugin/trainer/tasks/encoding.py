@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mmopt_plugin.config.errors import ConfigError, listing
 from mmopt_plugin.trainer.data.buckets import bucket_shapes
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
-from mmopt_plugin.trainer.data.folder_settings import FolderSettings
+from mmopt_plugin.trainer.data.settings import FolderSettings
 from mmopt_plugin.trainer.data.transforms import ImageTransform, default_steps
 from mmopt_plugin.trainer.loop.processes import local_device
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline

@@ -19,10 +19,10 @@ from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
-from mmopt_plugin.trainer.data.folder_settings import FolderSettings
 from mmopt_plugin.trainer.data.held_out import held_out_share
 from mmopt_plugin.trainer.data.image_folder import CaptionedImage, scan_image_folder
 from mmopt_plugin.trainer.data.other_layouts import kohya_folder
+from mmopt_plugin.trainer.data.settings import FolderSettings
 from mmopt_plugin.trainer.data.transforms import ImageTransform
 from mmopt_plugin.trainer.models.lora import continue_adapters, merge_adapters
 from mmopt_plugin.trainer.models.objectives import Objective
@@ -71,15 +71,13 @@ class CachedExamples:
 
 class FineTuning:
     def __init__(self, config: TrainConfig) -> None:
-        if config.load_from is None:
-            raise ConfigError("load_from is missing: an ImageFolder needs a pipeline's VAE and text encoder.")
+        assert isinstance(config.dataset, FolderSettings) and config.load_from is not None
         self._config = config
-        self._data = FolderSettings.from_config(config.data, config.work_dir)
+        self._data = config.dataset
         if self._data.pipeline is not None:
             ImageTransform(self._data.pipeline)  # only to check it
         if config.eval_sampling_steps and config.validation_prompts == []:
             warn("eval_sampling_steps draws nothing, since validation_prompts is empty.")
-        self.holds_out = bool(self._data.validation_share or self._data.validation_root)
         self._model = parse_model(config.model) if config.model else None
         self._start = find_starting_point(config.load_from, config.variant)
         self._pretrained = PretrainedPipeline(self._start.pipeline, self._start.variant)
@@ -198,13 +196,13 @@ class FineTuning:
     def _split(self) -> tuple[list[CaptionedImage], list[CaptionedImage]]:
         """The pictures to train on, and those held out."""
         data = self._data
-        images = scan_image_folder(data.root, data.captions)
+        images = scan_image_folder(data.root, data)
         if data.validation_root is None:
             names = [image.path.relative_to(data.root).as_posix() for image in images]
             chosen = held_out_share(names, data.validation_share)
             held_out = [images[index] for index in sorted(chosen)]
         else:
-            held_out = scan_image_folder(data.validation_root, data.captions, "data.validation_root")
+            held_out = scan_image_folder(data.validation_root, data, "data.validation_root")
         taken = {image.path.resolve() for image in held_out}  # one folder may lie in the other
         if not (trained := [image for image in images if image.path.resolve() not in taken]):
             raise ConfigError("data.validation_root holds every picture of data.root: none is left to train.")

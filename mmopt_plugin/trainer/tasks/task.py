@@ -29,8 +29,6 @@ class InputSize(NamedTuple):
 class Task(Protocol):
     """Made from a ``TrainConfig``, which it checks without reading data or weights."""
 
-    holds_out: bool  # whether there are examples to validate on
-
     @property
     def vae_factor(self) -> int:
         """Pixels per latent, along one side."""
