@@ -11,8 +11,8 @@ from mmopt_plugin.building.scaling import auto_scale_lr
 from mmopt_plugin.building.schedules import build_lr_scheduler
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.optimizers import OPTIMIZERS as _OPTIMIZERS
-from mmopt_plugin.optimizers.base import step_in_backward
 from mmopt_plugin.optimizers.catalogue import *  # noqa: F403
+from mmopt_plugin.optimizers.in_backward import step_in_backward
 
 __all__ = [
     "ConfigError",

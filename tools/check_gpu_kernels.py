@@ -30,7 +30,7 @@ from triton.backends.compiler import GPUTarget
 
 from mmopt_plugin.backends.triton import batch
 from mmopt_plugin.backends.triton.tiling import MOST_REGISTERS
-from mmopt_plugin.engine import planning
+from mmopt_plugin.engine import engine
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -116,7 +116,7 @@ def compile_step(variant: Variant) -> list[tuple[str, Any]]:
 
     triton.runtime.driver.set_active(TargetOnlyDriver(variant.target))
     batch.launch, batch.runs_on = compile_only, lambda device: True
-    planning.verified_backend = lambda algorithm, info, group: ("triton", None)  # that check must launch
+    engine.verified_backend = lambda algorithm, info, group: ("triton", None)  # that check must launch
     OPTIMIZERS[name]([param], lr=0.1, backend="triton", **settings).step()  # type: ignore[call-arg]
     return kernels
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -32,9 +32,12 @@ class Variant(NamedTuple):
     aligned: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ParamInfo:
-    """Holds the parameter and its state dict, never their storage, which the user may move or free."""
+    """All that is known of one weight. It holds until the weight's tensors or its group's structure change.
+
+    It refers to the parameter and its state dict, never to their storage, which the user may move or free.
+    """
 
     param: Tensor
     state: dict[str, Any]
@@ -42,8 +45,18 @@ class ParamInfo:
     rule: Rule
     rounding_key: int
     stochastic_rounding: bool
-    outcome: Tensor  # 1 if the gradient was bad, and a figure of the rule's choice
+    outcome: Tensor  # 1 if the gradient was bad, and the step size of a rule that chooses its own
     sums: list[Tensor] = field(init=False)  # laid out by global shapes, so alike on all ranks and back ends
+
+    # The engine fills in the rest, and no back end reads it.
+    index: int = 0  # among all the optimizer's parameters
+    structure: Hashable = None  # those of its group's settings that decide the rule and the formats
+    fingerprint: Any = None
+    backend: str = "reference"
+    fallback_reason: str | None = None
+    kernels_fail: bool = False  # the reason lies in the installation, and not in the weight
+    batch_key: Any = None  # weights with the same key share their launches; None if it has no elements
+    row: Any = None  # what its back end's `describe` gave: for the kernels, its row in their table
 
     def __post_init__(self) -> None:
         sizes = [sum(map(padded, vectors)) for vectors in self.rule.sums]

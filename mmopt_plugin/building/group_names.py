@@ -1,6 +1,7 @@
-"""Gives each group the ``name`` of its one parameter, as Sana does, without changing any checkpoint.
+"""Gives each group the ``name`` of its one parameter, as Sana does, without adding it to any checkpoint.
 
-It is taken out of what is saved, and put back after loading. Groups stay plain dicts, for ``torch.compile``.
+A saved group has an empty dict in the name's place, for the reason that ``FusedOptimizer.state_dict`` gives.
+The name is put back after loading.
 """
 
 from __future__ import annotations
@@ -11,9 +12,6 @@ from typing import Any
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.hosts import ZERO, is_ours
-from mmopt_plugin.state.unsaved_key import UnsavedKey
-
-_NAME = UnsavedKey("name")  # told apart from one that a config sets, which is saved like any setting
 
 
 def add_names(optimizer: Optimizer, name_of: dict[int, str]) -> None:
@@ -27,33 +25,32 @@ def add_names(optimizer: Optimizer, name_of: dict[int, str]) -> None:
     cls = type(optimizer)
     is_stock = (cls.state_dict, cls.load_state_dict) == (Optimizer.state_dict, Optimizer.load_state_dict)
     if is_stock or (is_ours(cls) and cls.__name__ != ZERO):
-        optimizer.register_state_dict_post_hook(_leave_out, prepend=True)
+        optimizer.register_state_dict_post_hook(functools.partial(_leave_out, names), prepend=True)
         optimizer.register_load_state_dict_post_hook(functools.partial(_restore, names), prepend=True)
     else:  # methods of its own, such as bitsandbytes', need not run hooks
         vars(optimizer).update(
-            state_dict=functools.partial(_save, optimizer),
+            state_dict=functools.partial(_save, names, optimizer),
             load_state_dict=functools.partial(_load, names, optimizer),
         )
 
 
-def _leave_out(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _leave_out(names: dict[int, str], optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if "param_groups" in saved:
         saved["param_groups"] = [
-            {key: value for key, value in group.items() if key is not _NAME}
-            for group in saved["param_groups"]
+            {**group, "name": {}} if index in names else group
+            for index, group in enumerate(saved["param_groups"])
         ]
 
 
 def _restore(names: dict[int, str], optimizer: Optimizer) -> None:
     for index, group in enumerate(optimizer.param_groups):
         if index in names:
-            group.pop("name", None)
-            group[_NAME] = names[index]
+            group["name"] = names[index]
 
 
-def _save(optimizer: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _save(names: dict[int, str], optimizer: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     saved = type(optimizer).state_dict(optimizer, *args, **kwargs)
-    _leave_out(optimizer, saved)
+    _leave_out(names, optimizer, saved)
     return saved
 
 

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from mmopt_plugin.building.hosts import explain_taken_name, find_optimizer
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine.loading import layout_mismatch
-from mmopt_plugin.optimizers.base import engine_of
 
 
 class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
@@ -70,11 +69,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
             )
         if not self._all_state_dicts:
             return {}
-        saved = super().state_dict()
-        unsaved = engine.algorithm.unsaved_keys if (engine := engine_of(self.optim)) else ()
-        for group in saved["param_groups"]:  # as plain text, which any torch loads under weights_only
-            group.update({key: group.pop(key) for key in unsaved if key in group})
-        return saved
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Hand this rank's share to the inner optimizer's own loader, whose checks torch's would skip."""

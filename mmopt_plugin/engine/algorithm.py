@@ -100,5 +100,5 @@ def int8_code(shape: Shape, group: Group, *, stochastic: bool = False) -> Int8Co
 
 def describe_parameter(group: Group, position: int, index: int) -> str:
     name = group["param_names"][position] if "param_names" in group else group.get("name")
-    is_named = name is not None and ("param_names" in group or len(group["params"]) == 1)
+    is_named = isinstance(name, str) and ("param_names" in group or len(group["params"]) == 1)
     return f"parameter {index}{f' ({name!r})' * is_named} of shape {tuple(group['params'][position].shape)}"

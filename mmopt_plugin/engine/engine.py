@@ -1,4 +1,4 @@
-"""Keeps a plan for each weight, and steps whichever of them it is asked to.
+"""Keeps a ``ParamInfo`` for each weight, and steps whichever of the weights it is asked to.
 
 On a GPU the host's time adds to the kernels'. So the usual step works on whole lists, and looks at single
 weights only when something has changed.
@@ -8,150 +8,222 @@ from __future__ import annotations
 
 import threading
 from collections.abc import MutableMapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmopt_plugin import log
+from mmopt_plugin.backends import choice
+from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.engine import notices
 from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter
-from mmopt_plugin.engine.flattening import flattening_warning
-from mmopt_plugin.engine.outcomes import History, Outcomes
-from mmopt_plugin.engine.planning import Plan, lasting_tensors, make_plan
-from mmopt_plugin.engine.roster import Roster, Seat
-from mmopt_plugin.engine.selection import Selection
+from mmopt_plugin.engine.bucket import Bucket, assign_backend
+from mmopt_plugin.engine.first_use import verified_backend
+from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.settings import Settings, SettingsReader
 from mmopt_plugin.engine.signals import HeldSignals
-from mmopt_plugin.state.sharding import local
+from mmopt_plugin.state.rounding import parameter_key
+from mmopt_plugin.state.sharding import Shard, local
+from mmopt_plugin.state.storage import conformed, with_memory
 
 States = MutableMapping[Tensor, dict[str, Any]]
 
 
 class Engine:
-    """A weight's result depends on nothing but its own tensors, settings, number and step count."""
+    """A weight's result depends on nothing but its own tensors, settings, index and step count."""
 
     def __init__(self, algorithm: Algorithm, name: str, history: History) -> None:
         self.algorithm, self.history, self._name = algorithm, history, name
-        self._reader, self._roster, self._outcomes = SettingsReader(algorithm, name), Roster(), Outcomes()
-        self._owners: dict[int, Tensor] = {}  # by the weight's address
-        # The last selection of a plain step, under None, and that of each weight that has stepped alone.
-        self._selections: dict[int | None, Selection] = {}
+        self._reader = SettingsReader(algorithm, name)
         self._lock = threading.RLock()  # autograd runs the hooks of each device on a thread of its own
 
-    def plan_of(self, param: Tensor, groups: Sequence[Group]) -> Plan | None:
-        seat = self._roster.seat_of(param, groups)
-        return seat.plan if seat else None
+        # The groups as they were last seen. A parameter that is listed twice is here once, and steps once.
+        self._layout: tuple[list[int], list[int]] = [], []
+        self._params: list[Tensor] = []
+        self._ids: list[int] = []
+        self._group_numbers: list[int] = []
+        self._places: dict[int, tuple[int, int, int]] = {}  # by id, as `place_of` gives them
+        self._trained = 0
+
+        self._infos: dict[int, ParamInfo] = {}  # by the parameter's id
+        self._buckets: dict[ParamInfo | None, Bucket] = {}  # by their first weight
+        self._owners: dict[int, Tensor] = {}  # by the weight's address
+
+    def info_of(self, param: Tensor) -> ParamInfo | None:
+        """None before its first step."""
+        return self._infos.get(id(param))
 
     def step(self, groups: Sequence[Group], states: States) -> None:
         """Step every parameter that has a gradient."""
+        self._refuse_graph_capture()
         with self._lock, HeldSignals(), torch.no_grad():
-            self.report()
+            self.history.record_step(self._name)
             self._follow(groups)
-            seats = self._roster.seats
-            grads = [seat.param.grad for seat in seats]
+            params, ids, numbers = self._params, self._ids, self._group_numbers
+            grads = [param.grad for param in params]
             if NoneType in map(type, grads):
                 has_grad = [grad is not None for grad in grads]
-                seats, grads = list(compress(seats, has_grad)), list(compress(grads, has_grad))
-            if seats:
+                params, ids, numbers, grads = (
+                    list(compress(x, has_grad)) for x in (params, ids, numbers, grads)
+                )
+            if params:
                 settings, lrs = self._reader.read_all(groups)
-                settings, lrs = [settings[seat.group] for seat in seats], [lrs[seat.group] for seat in seats]
-                self._step(seats, grads, settings, lrs, groups, states, None)
-                self.report()
+                settings, lrs = [settings[n] for n in numbers], [lrs[n] for n in numbers]
+                self._step(params, list(map(self._infos.get, ids)), grads, settings, lrs, groups, states)
+                self.history.record_step(self._name)
 
-    def step_one(self, param: Tensor, groups: Sequence[Group], states: States) -> Group:
-        """Step one parameter, if it has a gradient, and return its group."""
+    def step_some(self, params: list[Tensor], groups: Sequence[Group], states: States) -> None:
+        """Step these parameters, which have gradients, without looking at the others."""
+        self._refuse_graph_capture()
         with self._lock, HeldSignals(), torch.no_grad():
-            if (seat := self._roster.seat_of(param, groups)) is None:
-                self._follow(groups)
-                if (seat := self._roster.seat_of(param, groups)) is None:
-                    raise ValueError(
-                        f"{self._name} does not hold this parameter, of shape {tuple(param.shape)}."
-                    )
-            if (grad := param.grad) is not None:
-                if seat.number in self._outcomes.waiting:
-                    self.report()
-                settings, lr = self._reader.read(groups[seat.group], seat.group)
-                self._step([seat], [grad], [settings], [lr], groups, states, seat.number)
-                if self._roster.is_whole_step(len(self._outcomes.waiting)):
-                    self.report()
-            return groups[seat.group]
+            infos, grads, settings, lrs = [], [], [], []
+            for param in params:
+                number, _, index = self.place_of(param, groups)
+                if index in self.history.stepped:  # so the next step has begun
+                    self.history.record_step(self._name)
+                current, lr = self._reader.read(groups[number], number)
+                infos.append(self._infos.get(id(param)))
+                grads.append(param.grad)
+                settings.append(current)
+                lrs.append(lr)
+            self._step(params, infos, grads, settings, lrs, groups, states)
+            if len(self.history.stepped) >= self._trained:  # counted again, since some may have been unfrozen
+                trained = sum(param.requires_grad and param.numel() > 0 for param in self._params)
+                self._trained = trained or len(self._params)
+                if len(self.history.stepped) >= self._trained:
+                    self.history.record_step(self._name)
 
-    def report(self) -> None:
-        """Take in the outcomes of the weights stepped since the last call, as those of one step."""
+    def place_of(self, param: Tensor, groups: Sequence[Group]) -> tuple[int, int, int]:
+        """Its group's number, its position in that group, and its index among all parameters."""
+        try:
+            place = self._places[id(param)]
+            if groups[place[0]]["params"][place[1]] is param:
+                return place
+        except (KeyError, IndexError):
+            pass
+        self._follow(groups)
+        if id(param) not in self._places:
+            raise ValueError(f"{self._name} does not hold this parameter, of shape {tuple(param.shape)}.")
+        return self._places[id(param)]
+
+    def current_history(self) -> History:
         with self._lock:
-            self._outcomes.add_to(self.history, self._name)
+            self.history.record_step(self._name)
+        return self.history
+
+    def _refuse_graph_capture(self) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{self._name}'s step cannot be captured in a CUDA graph: each replay would use the same "
+                "step count, lr and random bits. Capture only forward and backward, and step after them."
+            )
 
     def _follow(self, groups: Sequence[Group]) -> None:
-        if self._roster.follow(groups):
-            held = {id(seat.param) for seat in self._roster.seats}
-            self._owners = {address: param for address, param in self._owners.items() if id(param) in held}
-            self._selections = {}
-            message = flattening_warning(self._name, groups, self.history.had_matrices)
-            is_affected = message and any(map(self.algorithm.needs_whole_tensors, groups))
-            if message and is_affected and self.history.is_news("flattened"):
-                log.warn(message)
+        """Catch up with parameters that other code has added, removed or reordered."""
+        members = [group["params"] for group in groups]
+        if (layout := (list(map(len, members)), list(map(id, chain.from_iterable(members))))) == self._layout:
+            return
+        self._layout, self._params, self._places, self._trained = layout, [], {}, 0
+        places = ((p, number, at) for number, held in enumerate(members) for at, p in enumerate(held))
+        for index, (param, number, position) in enumerate(places):
+            if id(param) not in self._places:
+                self._params.append(param)
+                self._places[id(param)] = number, position, index
+        self._ids, self._group_numbers = list(self._places), [place[0] for place in self._places.values()]
+        indices = {key: place[2] for key, place in self._places.items()}  # which key the random bits
+        self._infos = {key: info for key, info in self._infos.items() if indices.get(key) == info.index}
+        self._owners = {address: param for address, param in self._owners.items() if id(param) in indices}
+        self._buckets = {}
+        notices.warn_if_flattened(self.algorithm, self._name, groups, self.history)
 
     def _step(
         self,
-        seats: list[Seat],
+        params: list[Tensor],
+        infos: list[Any],
         grads: list[Any],
         settings: list[Settings],
         lrs: list[Any],
         groups: Sequence[Group],
         states: States,
-        purpose: int | None,
     ) -> None:
-        selection = self._selections.get(purpose)
-        if selection is None or selection.plans != [seat.plan for seat in seats]:
-            selection = self._select(seats, settings, groups, states)
-        if (inputs := selection.inputs_if_current(grads, settings, states)) is None:
-            for seat, grad, current in zip(seats, grads, settings, strict=True):
-                if seat.plan and Selection([seat.plan]).inputs_if_current([grad], [current], states) is None:
-                    seat.plan = None
-                    self._selections.pop(seat.number, None)
-            selection = self._select(seats, settings, groups, states)
-            inputs = selection.inputs_if_current(grads, settings, states)
+        bucket = self._buckets.get(infos[0])
+        if bucket is None or bucket.infos != infos:
+            bucket = Bucket(self.algorithm, infos) if all(infos) else None
+        if bucket is None or (inputs := bucket.check(grads, settings, states)) is None:
+            bucket = Bucket(self.algorithm, self._current_infos(params, settings, groups, states))
+            inputs = bucket.check(grads, settings, states)
             assert inputs is not None
-        self._selections[purpose] = selection
-        selection.step(self.algorithm, *inputs, settings, lrs)
-        self._outcomes.waiting.update(selection.numbers)
+        self._buckets[bucket.infos[0]] = bucket
+        bucket.step(*inputs, settings, lrs)
+        self.history.stepped.update(bucket.indices)
 
-    def _select(
-        self, seats: list[Seat], settings: list[Settings], groups: Sequence[Group], states: States
-    ) -> Selection:
-        """Plans the weights that have no plan."""
-        if new := {seat: current for seat, current in zip(seats, settings, strict=True) if seat.plan is None}:
-            for seat, current in new.items():
-                seat.plan = self._plan(seat, current, groups[seat.group], states)
-            notices.announce_slower_paths(self._name, list(new), groups, self.history)
-            if len(self._roster.seats) == 1:
-                notices.notice_lone_parameter(self._name, seats[0], settings[0].group["seed"])
-        return Selection([seat.plan for seat in seats if seat.plan])
+    def _current_infos(
+        self, params: list[Tensor], settings: list[Settings], groups: Sequence[Group], states: States
+    ) -> list[ParamInfo]:
+        """Make those that are missing or stale. Nothing has moved yet, so a refusal leaves no half step."""
+        new = {}
+        for param, current in zip(params, settings, strict=True):
+            if info := self._infos.get(id(param)):
+                if Bucket(self.algorithm, [info]).check([param.grad], [current], states):
+                    continue
+                del self._infos[id(param)]
+                self._buckets.clear()  # or they would keep the old state alive
+            number, position, index = self._places[id(param)]
+            name = describe_parameter(groups[number], position, index)
+            if param.grad.layout is not torch.strided:  # type: ignore[union-attr]
+                raise RuntimeError(f"{self._name} does not support sparse gradients, which {name} has.")
+            if param.is_complex() or param.grad.is_complex():  # type: ignore[union-attr]
+                raise RuntimeError(f"{self._name} does not support complex parameters or gradients: {name}.")
+            try:
+                with outside_inference_mode():
+                    self._infos[id(param)] = new[name] = self._make_info(param, index, current, states)
+            except ValueError as error:
+                raise ValueError(f"{self._name} cannot step {name}: {error}.") from error
+        notices.announce_slower_paths(self._name, new, groups, self.history)
+        infos = [self._infos[id(param)] for param in params]
+        if len(self._params) == 1:
+            notices.notice_lone_parameter(self._name, infos[0], settings[0].group["seed"])
+        return infos
 
-    def _plan(self, seat: Seat, settings: Settings, group: Group, states: States) -> Plan:
-        param: Any = seat.param
-        name = describe_parameter(group, seat.position, seat.number)
-        if param.grad.layout is not torch.strided:
-            raise RuntimeError(f"{self._name} does not support sparse gradients, which {name} has.")
-        if param.is_complex() or param.grad.is_complex():
-            raise RuntimeError(f"{self._name} does not support complex parameters or gradients: {name}.")
-        weight = local(param)
-        address = weight.data_ptr() if weight.numel() else 0
-        owner = self._owners.get(address, param)
-        is_shared = owner is not param and local(owner).data_ptr() == address
-        state = states.get(param, {})
-        try:
-            with lasting_tensors():
-                outcome = self._outcomes.place_for(seat.number, weight.device)
-                plan = make_plan(self.algorithm, param, state, settings, seat.number, outcome, is_shared)
-        except ValueError as error:
-            raise ValueError(f"{self._name} cannot step {name}: {error}.") from error
+    def _make_info(self, param: Any, index: int, settings: Settings, states: States) -> ParamInfo:
+        """Also brings the weight's state into the declared form. Keys that other code put there stay."""
+        algorithm, group, state = self.algorithm, settings.group, states.get(param, {})
+        shard = Shard.of(with_memory(param, "the weight"))
+        if Shard.of(with_memory(param.grad, "its gradient")) != shard:
+            raise ValueError("its gradient has another shape or other placements")
+        resumed = algorithm.resume(param, state)
+        rule = algorithm.rule(shard.shape, group, resumed)
+        declared = conformed(resumed, rule.state, param, algorithm.packing, copy=False)
+        for key in (state.keys() & algorithm.own_keys) - declared.keys():
+            del state[key]
+        state.update(declared)
+
+        rounding = parameter_key(group["seed"], index), group["stochastic_rounding"]
+        info = ParamInfo(param, state, shard, rule, *rounding, self.history.outcome_of(index, param.device))
+        info.index, info.structure, backend = index, settings.structure, "reference"
+        if param.numel():
+            backend, info.fallback_reason = choice.choose(group["backend"], rule, info.weight, info.grad)
+            if self._shares_memory(param) and backend != "reference":
+                backend, info.fallback_reason = "reference", "two parameters share their memory"
+            if backend == "triton":
+                backend, info.fallback_reason = verified_backend(algorithm, info, group)
+                info.kernels_fail = backend == "reference"
+            elif info.fallback_reason and (native := choice.BY_DEVICE.get(param.device.type)):
+                info.kernels_fail = choice.import_failure(native) is not None
+        assign_backend(info, backend, algorithm)
         states[param] = state
-        if address and not is_shared:
-            if len(self._owners) > 2 * len(self._roster.seats):  # offloading moves weights at every step
-                self._owners = {local(held).data_ptr(): held for held in self._owners.values()}
-            self._owners[address] = param
-        return plan
+        return info
+
+    def _shares_memory(self, param: Tensor) -> bool:
+        """Whether an earlier parameter has the same address. The kernels would step both at once."""
+        if not local(param).numel() or not (address := local(param).data_ptr()):
+            return False
+        owner = self._owners.get(address, param)
+        if owner is not param and local(owner).data_ptr() == address:
+            return True
+        if len(self._owners) > 2 * len(self._params):  # offloading moves weights at every step
+            self._owners = {local(held).data_ptr(): held for held in self._owners.values()}
+        self._owners[address] = param
+        return False

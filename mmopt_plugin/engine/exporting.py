@@ -19,7 +19,8 @@ def exported(algorithm: Algorithm, groups: Sequence[Group], saved: Mapping[str, 
     """``saved`` is the ``state_dict()`` of the optimizer that has ``groups``."""
     states, new_groups = dict(saved["state"]), []
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
-        settings = {key: value for key, value in saved_group.items() if key not in _ONLY_OURS}
+        unsaved = [key for key, value in saved_group.items() if isinstance(value, dict) and not value]
+        settings = {key: value for key, value in saved_group.items() if key not in (*_ONLY_OURS, *unsaved)}
         new_groups.append({**algorithm.export_group(settings), "algorithm": algorithm.name})
         for param, key in zip(group["params"], saved_group["params"], strict=True):
             if state := saved["state"].get(key):

@@ -1,6 +1,7 @@
-"""What a plan takes for granted, since kernels write through addresses.
+"""Notices that a weight's tensors have moved or changed their form. Kernels write through bare addresses.
 
-It is looked at for every weight in every step, so it works a column at a time, in Python's built-in loops.
+Every weight is looked at in every step. So the work goes one property at a time over whole lists, in
+Python's built-in loops, which takes a fraction of the time of a loop over the weights.
 """
 
 from __future__ import annotations
@@ -22,29 +23,43 @@ _DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
 class Fingerprint(NamedTuple):
     """Of any number of weights. It holds none of their tensors, which the user may move or free."""
 
-    columns: list[tuple[Any, ...]]  # with an item for each weight
+    weights: list[tuple[Any, ...]]  # for each property of a weight or its gradient, a value for each weight
     state_addresses: list[int]
     state_sizes: list[int]  # an allocator may give a freed address to a smaller tensor
     state_ids: list[int]
+    is_ours: list[bool]  # for each value in the weights' states: other code may keep its own there
 
+    @classmethod
+    def take(
+        cls, weights: Sequence[Any], grads: Sequence[Any], states: Sequence[Any], is_ours: list[bool]
+    ) -> tuple[Fingerprint, list[int]]:
+        """With the gradients' addresses, which may differ in every step."""
+        tensors = list(compress(chain.from_iterable(map(dict.values, states)), is_ours))
+        ids = list(map(id, tensors))
+        kinds: list[Any] = list(map(type, grads))
+        if not _PLAIN.issuperset(kinds):
+            kinds = [grad.placements if is_dtensor(grad) else type(grad) for grad in grads]
+            weights, grads, tensors = (list(map(local, each)) for each in (weights, grads, tensors))
+        layouts: list[Any] = list(map(Tensor.is_contiguous, grads))
+        if not all(layouts):
+            layouts = [grad.is_contiguous() or grad.stride() for grad in grads]
+        addresses = list(map(Tensor.data_ptr, grads))
+        properties: tuple[Any, ...] = (
+            *(map(Tensor.data_ptr, weights), map(Tensor.stride, weights), map(_NBYTES, weights)),
+            *(map(_DTYPE, weights), map(Tensor.is_neg, weights)),
+            *(kinds, map(_NBYTES, grads), map(_DTYPE, grads), map(Tensor.get_device, grads)),
+            *(layouts, map(Tensor.is_neg, grads), map(len, states)),
+            [address % 16 if address else None for address in addresses],
+        )
+        of_state = list(map(Tensor.data_ptr, tensors)), list(map(_NBYTES, tensors)), ids
+        return cls(list(map(tuple, properties)), *of_state, is_ours), addresses
 
-def take_fingerprint(
-    weights: Sequence[Any], grads: Sequence[Any], states: Sequence[Any], is_ours: Sequence[bool]
-) -> tuple[Fingerprint, list[int]]:
-    """With the gradients' addresses. ``is_ours`` picks our tensors out of all the states' values."""
-    tensors = list(compress(chain.from_iterable(map(dict.values, states)), is_ours))
-    ids = list(map(id, tensors))
-    kinds: list[Any] = list(map(type, grads))
-    if not _PLAIN.issuperset(kinds):
-        kinds = [grad.placements if is_dtensor(grad) else type(grad) for grad in grads]
-        weights, grads, tensors = (list(map(local, each)) for each in (weights, grads, tensors))
-    addresses = list(map(Tensor.data_ptr, grads))
-    columns: tuple[Any, ...] = (
-        *(map(Tensor.data_ptr, weights), map(Tensor.stride, weights), map(_NBYTES, weights)),
-        *(map(_DTYPE, weights), map(Tensor.is_neg, weights)),
-        *(kinds, map(_NBYTES, grads), map(_DTYPE, grads), map(Tensor.get_device, grads)),
-        *(map(Tensor.is_contiguous, grads), map(Tensor.is_neg, grads), map(len, states)),
-        [address % 16 if address else None for address in addresses],
-    )
-    of_state = list(map(Tensor.data_ptr, tensors)), list(map(_NBYTES, tensors)), ids
-    return Fingerprint(list(map(tuple, columns)), *of_state), addresses
+    def transposed(self) -> Fingerprint:
+        """A single weight's is kept with its properties in one tuple, since those are quick to join."""
+        return self._replace(weights=list(zip(*self.weights, strict=True)))
+
+    @classmethod
+    def join(cls, transposed: Sequence[Fingerprint]) -> Fingerprint:
+        return cls(
+            *(list(chain.from_iterable(parts)) for parts in zip(*transposed, strict=True))
+        ).transposed()

@@ -11,7 +11,7 @@ from mmopt_plugin.backends import choice
 from mmopt_plugin.backends.param_info import ParamInfo, Variant
 from mmopt_plugin.backends.table import variant_of
 from mmopt_plugin.engine.algorithm import Algorithm, Group
-from mmopt_plugin.engine.schedule import Member, Schedule
+from mmopt_plugin.engine.bucket import Bucket, assign_backend
 from mmopt_plugin.engine.settings import SettingsReader
 from mmopt_plugin.state.sharding import Shard
 from mmopt_plugin.state.spec import StateSpec
@@ -79,10 +79,10 @@ def _probe(
     param.copy_(start).grad = torch.empty_like(param)
 
     settings = SettingsReader(algorithm, algorithm.name).settings_of(group)
-    schedule = Schedule(algorithm, [Member.of(info, backend)], type(settings.hyperparameters))
-    skipped = []
-    for state["step"], grad in enumerate(grads, 1):
-        schedule.run([info.grad.copy_(grad).data_ptr()], [state["step"]], [settings], [_LR])
+    assign_backend(info, backend, algorithm)
+    bucket, skipped = Bucket(algorithm, [info]), []
+    for step, grad in enumerate(grads):
+        bucket.step([info.grad.copy_(grad).data_ptr()], [step], [settings], [_LR])
         skipped.append(info.outcome[0].clone())
     plain = {name: StateSpec(spec.shape) for name, spec in rule.state.items()}
     results = conformed(state, plain, param, Packing(), copy=False)

@@ -1,155 +1,265 @@
-"""Steps each weight from an autograd hook, and refuses the loops in which that would be wrong."""
+"""Steps the weights from autograd's hooks, a bucket at a time, and frees their gradients."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from types import NoneType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
-from mmopt_plugin.engine.algorithm import Group
-from mmopt_plugin.engine.loop_guards import LoopGuards
-from mmopt_plugin.state.sharding import is_dtensor
+from mmopt_plugin.engine.clipping import Clip
+from mmopt_plugin.state.sharding import is_dtensor, local
 
-REASONS = {
-    "clipping": "gradients cannot be clipped afterwards, by their global norm or otherwise: each "
-    "one is used and freed before the others exist. Turn clipping off (CAME and LARS limit their own steps); "
-    "in the Hugging Face Trainer, set max_grad_norm=0",
-    "accumulation": "gradients cannot be accumulated, since each one is used and freed as soon as it exists",
-    "loss scaler": "a loss scaler needs all gradients before it allows a step, and hands over scaled ones. "
-    "Use bf16, which needs no scaler",
-    "processes": "with several processes (DDP, FSDP), a weight's hook runs before its gradient is averaged. "
-    "Use a plain step; FSDP2 shards the gradients",
-}
+# A larger bucket needs fewer launches, and fills a GPU better. A smaller one holds fewer gradients.
+_BUCKET_SHARE, _SMALLEST_BUCKET = 0.04, 3 << 20
+
+_serial_numbers = itertools.count()
+_attached: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+
+
+def bucket_bytes(gradient_bytes: int) -> int:
+    """Gradients wait until they fill this much, so the last of them goes beyond it."""
+    return max(int(_BUCKET_SHARE * gradient_bytes), _SMALLEST_BUCKET)
 
 
 def refusal(reason: str) -> RuntimeError:
-    return RuntimeError(f"Cannot step in the backward pass: {REASONS.get(reason, reason)}.")
+    return RuntimeError(f"Cannot step in the backward pass: {reason}.")
 
 
-def has_several_processes() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+def loss_scaler_refusal() -> RuntimeError:
+    return refusal(
+        "a loss scaler needs all gradients before it allows a step, and hands over scaled ones. Use bf16, "
+        "which needs no scaler"
+    )
 
 
-class BackwardSteps:
-    """The handle that ``step_in_backward`` returns."""
+class BackwardHooks:
+    """Its optimizer owns it. The weights and it refer back weakly, so dropping the optimizer frees all."""
 
-    def __init__(
-        self, step_parameter: Callable[[Tensor], None], groups: Callable[[], Sequence[Group]]
-    ) -> None:
-        self._step_parameter, self._groups = step_parameter, groups
-        self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._stepped: dict[int, Tensor] = {}  # since the optimizer's last step()
-        self._used_lrs: list[Any] = []
-        self._has_told_of_late_lr = False
-        self._has_told_of_norm = False
-        self.is_active = True
+    def __init__(self, optimizer: Any, clip: Clip | None, accumulation_steps: int) -> None:
+        self.clip, self._accumulation_steps = clip, accumulation_steps
         self.is_paused = False  # gradients then stay, as without hooks
-        self._attach(groups())
-        _active.add(self)
-        _guards.install()
+        self._optimizer, self._serial_number = weakref.proxy(optimizer), next(_serial_numbers)
+        self._lock = threading.RLock()  # autograd runs the hooks of each device on a thread of its own
+        self._hooks: dict[int, RemovableHandle] = {}  # by the parameter's id, like the sizes
+        self._sizes: dict[int, int] = {}
+        self._hooked: list[Tensor] = []
+        self._taken: set[int] = set()  # the weights whose last gradient went to a newer optimizer
 
-    def remove(self) -> None:
-        """Go back to plain steps."""
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks, self._stepped, self.is_active = {}, {}, False
-        _active.discard(self)
-        if not _active:
-            _guards.uninstall()
+        # The iteration so far. It ends with the optimizer's step().
+        self._micro_batches = WeakIdKeyDictionary()  # by gradient, so that a count goes when that is dropped
+        self._whole: dict[int, Tensor] = {}  # the weights whose gradients are, or were, complete
+        self._waiting: list[Tensor] = []  # those of them that have not stepped
+        self._waiting_bytes = 0
+        self._streams: set[Any] = set()
+        self._end_of_backward: weakref.ref[Callable[[], None]] | None = None
+        self._lrs: list[Any] = []
 
-    @property
-    def is_in_iteration(self) -> bool:
-        return bool(self._stepped)
-
-    def has_stepped(self, params: Iterable[Tensor]) -> bool:
-        return any(id(param) in self._stepped for param in params)
-
-    def tell_of_norm(self) -> None:
-        if not self._has_told_of_norm:
-            self._has_told_of_norm = True
-            log.logger.warning(
-                "Stepping in the backward pass frees each gradient at once, so the gradient norm that this "
-                "program measures afterwards reads 0. Training is not affected."
-            )
+        self._attach()
+        _attached.add(self)
+        self.remove = weakref.finalize(self, _remove_hooks, self._hooks)
 
     def end_iteration(self) -> None:
-        """For the optimizer's ``step()``, which goes on to step any weight that has no hook yet."""
-        groups, stepped, self._stepped = self._groups(), self._stepped, {}
-        if any(param.grad is not None for param in stepped.values()):
-            raise refusal("something, such as DDP, gave a weight a gradient again after its step")
-        if (
-            stepped
-            and not self._has_told_of_late_lr
-            and self._used_lrs != _lrs(groups)[: len(self._used_lrs)]
-        ):
-            self._has_told_of_late_lr = True
-            log.warn(
-                "The lr was changed between backward() and optimizer.step(). The weights have stepped in "
-                "backward() already, so each new lr is used one step late. Set it before backward()."
+        """For the optimizer's ``step()``, which goes on to step the gradients that are left."""
+        if self._taken:
+            raise refusal(
+                "two optimizers hold the same weight, and the newer one has used and freed its gradient. "
+                "Call remove() on one of their handles"
             )
-        if sum(param.requires_grad for group in groups for param in group["params"]) != len(self._hooks):
-            self._attach(groups)
+        stepped, was_accumulating = self._stepped(), bool(self._micro_batches)
+        self._start_iteration()
+        for param in stepped:
+            if param.grad is not None and not _is_in_process_group():
+                raise refusal("something gave a weight a gradient again after its step")
+            if param.grad is not None:
+                param.grad = None
+                self._say_once(
+                    "DDP holds a copy of all gradients, even on one process, so stepping in the backward "
+                    "pass saves no memory. Leave the model unwrapped."
+                )
+        if stepped and self._lrs != _lrs(self._optimizer)[: len(self._lrs)]:
+            self._say_once(
+                "The lr was changed between backward() and optimizer.step(). The weights have stepped in "
+                "backward() already, so each new lr is used one step late. Set it before backward().",
+                log.warn,
+            )
+        self._attach()
+        if rest := [param for param in self._hooked if param.grad is not None]:
+            if was_accumulating:
+                self._say_once(
+                    "optimizer.step() came after fewer gradients than accumulation_steps, as at the end of "
+                    "an epoch. Such weights take a plain step.",
+                    log.logger.info,
+                )
+            if self.clip:
+                self.clip.clip(self._optimizer, rest, are_the_last=True)
+        if self.clip:
+            self.clip.finish(self._optimizer)
 
-    def _attach(self, groups: Sequence[Group]) -> None:
-        params = list({id(p): p for group in groups for p in group["params"] if p.requires_grad}.values())
-        if has_several_processes() or any(map(is_dtensor, params)):
-            raise refusal("processes")
-        addresses = [param.data_ptr() for param in params if param.data_ptr()]
+    def discard_gradients(self) -> None:
+        """For the optimizer's ``zero_grad()``. A whole backward pass cannot be taken back, and stays."""
+        self._micro_batches.clear()
+        if self._whole and len(self._stepped()) < len(self._hooked):
+            self._abandon_iteration()
+
+    def _attach(self) -> None:
+        """Hook the weights that train, also if that has changed."""
+        params = {
+            id(p): p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad
+        }
+        self._refuse_unaveraged(list(params.values()))
+        if params.keys() == self._hooks.keys():
+            return
+        with torch.no_grad():
+            addresses = list(filter(None, (local(p).data_ptr() for p in params.values() if local(p).numel())))
         if len(set(addresses)) < len(addresses):
             raise refusal("two parameters share their memory. Tie weights by using one Parameter twice")
-        for param in params:
-            if param not in self._hooks:
-                self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+        for key in self._hooks.keys() - params.keys():
+            self._hooks.pop(key).remove()
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
+        for key in params.keys() - self._hooks.keys():
+            self._hooks[key] = params[key].register_post_accumulate_grad_hook(hook)
+        # Whole sizes, not a shard's: every process must fill its bucket at the same weight.
+        self._sizes = {key: param.numel() * param.element_size() for key, param in params.items()}
+        self._hooked, self._budget = list(params.values()), bucket_bytes(sum(self._sizes.values()))
+
+    @staticmethod
+    def _refuse_unaveraged(params: list[Tensor]) -> None:
+        if _is_in_process_group() and dist.get_world_size() > 1 and not all(map(is_dtensor, params)):
+            raise refusal(
+                "under DDP or FSDP1, a weight's hook runs before its gradient is averaged, and DDP keeps a "
+                "copy of all gradients anyway. On several processes, shard the model with FSDP2 (fully_shard)"
+            )
 
     def _on_gradient(self, param: Tensor) -> None:
         if self.is_paused or param.grad is None:
             return
-        if id(param) in self._stepped:
-            raise refusal(
-                f"a weight of shape {tuple(param.shape)} got a second gradient before optimizer.step(), and "
-                f"{REASONS['accumulation']}. Nor can zero_grad() discard one: to skip a batch, skip its "
-                "backward(). Call step() after each backward(). If the weight is used in two checkpointed "
-                "parts of the model, pass use_reentrant=False"
+        if len(_attached) > 1 and any(id(param) in newer._hooks for newer in self._newer()):
+            self._taken.add(id(param))  # as when a notebook's cell runs again, and the old optimizer lingers
+            return
+        with self._lock:
+            self._taken.discard(id(param))
+            if self._end_of_backward and not self._end_of_backward():
+                self._abandon_iteration()  # autograd has dropped the callback uncalled, after an error
+            if id(param) in self._whole:
+                raise refusal(
+                    f"a weight of shape {tuple(param.shape)} got another gradient before optimizer.step(). "
+                    "Gradients cannot be accumulated beyond accumulation_steps, which is "
+                    f"{self._accumulation_steps}, nor can zero_grad() discard a step: to skip a batch, skip "
+                    "its backward(). If the weight is used in two checkpointed parts of the model, pass "
+                    "use_reentrant=False"
+                )
+            if self._accumulation_steps > 1:
+                count = self._micro_batches.pop(param.grad, 0) + 1
+                if count < self._accumulation_steps:
+                    self._micro_batches[param.grad] = count
+                    return
+            self._add(param)
+
+    def _add(self, param: Tensor) -> None:
+        if not self._whole:
+            self._refuse_unaveraged(self._hooked)
+            self._lrs = _lrs(self._optimizer)
+        if not self._end_of_backward:
+            self._end_of_backward = weakref.ref(callback := self._on_end_of_backward)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+        # DDP, which one process may use too, reads a gradient after this hook. So there it must outlast it.
+        may_be_read = _is_in_process_group() and not is_dtensor(param)
+        if may_be_read and self._waiting_bytes >= self._budget:
+            self._step_waiting()
+        self._whole[id(param)] = param
+        self._waiting.append(param)
+        self._waiting_bytes += self._sizes[id(param)]
+        if param.is_cuda:
+            self._streams.add(torch.cuda.current_stream(param.device))
+        if not may_be_read and self._waiting_bytes >= self._budget:
+            self._step_waiting()
+
+    @torch._disable_dynamo
+    def _on_end_of_backward(self) -> None:
+        with self._lock:
+            self._end_of_backward = None
+            self._step_waiting()
+
+    def _step_waiting(self) -> None:
+        params, optimizer = [param for param in self._waiting if param.grad is not None], self._optimizer
+        self._waiting, self._waiting_bytes = [], 0
+        if not params:
+            return
+        try:
+            with self._joining_streams():
+                if self.clip:
+                    self.clip.clip(optimizer, params)
+                optimizer._engine.step_some(params, optimizer.param_groups, optimizer.state)
+        finally:  # Ctrl-C takes effect after the step, and must not leave gradients to be used again
+            for param in params:
+                param.grad = None
+
+    @contextlib.contextmanager
+    def _joining_streams(self) -> Iterator[None]:
+        """Gradients may come from other streams, as FSDP2's do. Only the device waits, never the host."""
+        current = {device: torch.cuda.current_stream(device) for device in {s.device for s in self._streams}}
+        others = [(stream, current[stream.device]) for stream in self._streams - set(current.values())]
+        self._streams = set(current.values())  # the next bucket continues this one's sums
+        for other, own in others:
+            own.wait_stream(other)
+        yield
+        for other, own in others:  # or it could reuse a freed gradient's memory too early
+            other.wait_stream(own)
+
+    def _stepped(self) -> list[Tensor]:
+        whole = list(self._whole.values())
+        return whole[: len(whole) - len(self._waiting)]
+
+    def _start_iteration(self) -> None:
+        self._micro_batches.clear()
+        self._whole, self._waiting, self._waiting_bytes, self._end_of_backward = {}, [], 0, None
+
+    def _abandon_iteration(self) -> None:
+        if self._stepped():
+            self._say_once(
+                "An iteration ended without optimizer.step(), as after an error in backward(). The weights "
+                "that had stepped by then keep their update, and training goes on."
             )
-        if _guards.is_loss_scaled:
-            _guards.leave_scaled_pass()
-            raise refusal("loss scaler")
-        if len(_active) > 1 and any(param in s._hooks for s in _active if s is not self and not s.is_paused):
-            raise refusal("two optimizers hold the same weight, and the first would free its gradient")
-        if not self._stepped:
-            if has_several_processes():
-                raise refusal("processes")
-            self._used_lrs = _lrs(self._groups())
-        self._step_parameter(param)
-        self._stepped[id(param)] = param
-        param.grad = None
+        self._start_iteration()
+        if self.clip:
+            self.clip.discard()
+
+    def _newer(self) -> list[BackwardHooks]:
+        return [
+            other for other in _attached if other._serial_number > self._serial_number and not other.is_paused
+        ]
+
+    def _say_once(self, message: str, say: Callable[[str], None] = log.logger.warning) -> None:
+        if self._optimizer._engine.history.is_news(message):
+            say(message)
 
 
-def _having_freed(params: list[Tensor]) -> list[BackwardSteps]:
-    """No parameters at all is what remains when a loop picks those that have a gradient."""
-    return [steps for steps in _active if (steps.has_stepped(params) if params else steps.is_in_iteration)]
+@torch._disable_dynamo  # a compiler cannot see writes through addresses
+def _call_if_alive(method: weakref.WeakMethod[Callable[[Tensor], None]], param: Tensor) -> None:
+    if on_gradient := method():
+        on_gradient(param)
 
 
-def _refuse_clipping(params: list[Tensor]) -> None:
-    if _having_freed(params):
-        raise refusal("clipping")
+def _remove_hooks(hooks: dict[int, RemovableHandle]) -> None:
+    while hooks:
+        hooks.popitem()[1].remove()
 
 
-def _tell_of_norm(params: list[Tensor]) -> None:
-    for steps in _having_freed(params):
-        steps.tell_of_norm()
+def _is_in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
-def _lrs(groups: Sequence[Group]) -> list[Any]:
-    return [group["lr"] for group in groups if not isinstance(group.get("lr"), (Tensor, NoneType))]
-
-
-_active: weakref.WeakSet[BackwardSteps] = weakref.WeakSet()
-_guards = LoopGuards(_refuse_clipping, _tell_of_norm)
+def _lrs(optimizer: Any) -> list[Any]:
+    return [g["lr"] for g in optimizer.param_groups if not isinstance(g.get("lr"), (Tensor, NoneType))]

@@ -1,4 +1,4 @@
-"""What a user is told about new plans and changed modes."""
+"""What a user is told about slower paths, flattened weights and changed modes."""
 
 from __future__ import annotations
 
@@ -9,35 +9,59 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from mmopt_plugin import log
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, describe_parameter
-from mmopt_plugin.engine.outcomes import History
-from mmopt_plugin.engine.roster import Seat
+from mmopt_plugin.backends.param_info import ParamInfo
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State
+from mmopt_plugin.engine.history import History
 
 _lone_parameters: dict[int, weakref.ref[Tensor]] = {}  # by seed
 _told_of_lone_parameters: set[str] = set()
 
 
 def announce_slower_paths(
-    name: str, seats: Sequence[Seat], groups: Sequence[Group], history: History
+    name: str, infos: Mapping[str, ParamInfo], groups: Sequence[Group], history: History
 ) -> None:
+    """``infos`` go by the words that describe their parameters."""
     by_reason = defaultdict(list)
-    for seat in seats:
-        if seat.plan and seat.plan.fallback_reason:
-            by_reason[seat.plan.fallback_reason].append(seat)
-    for reason, (first, *others) in by_reason.items():
+    for description, info in infos.items():
+        if info.fallback_reason:
+            by_reason[info.fallback_reason].append(description)
+    for reason, (which, *others) in by_reason.items():
         if history.is_news(reason):
-            size = sum(seat.param.numel() for seat in by_reason[reason])
+            size = sum(infos[description].param.numel() for description in by_reason[reason])
             share = size / sum(param.numel() for group in groups for param in group["params"])
-            which = describe_parameter(groups[first.group], first.position, first.number)
             which += f" and {len(others)} more, {100 * share:.3g}% of its weights," if others else ""
             message = (
                 f"{name} steps {which} on the slower reference path, because {reason}. That path takes "
                 "several times as long as the fused kernels, and needs temporaries of a weight's size."
             )
-            if "Triton" in reason or "Numba" in reason:
+            if infos[by_reason[reason][0]].kernels_fail:
                 log.warn(message, RuntimeWarning)
             else:
                 log.logger.warning(message)
+
+
+def has_matrices(group: Group) -> bool:
+    return any(param.dim() > 1 for param in group["params"])
+
+
+def warn_if_flattened(algorithm: Algorithm, name: str, groups: Sequence[Group], history: History) -> None:
+    """Some hosts hand an optimizer flat pieces of its weights, which changes most rules."""
+    params = [param for group in groups for param in group["params"]]
+    before = zip(groups, history.had_matrices, strict=False)
+    if any(getattr(p, "_is_flat_param", False) or getattr(p, "_fsdp_flattened", False) for p in params):
+        cause = "FSDP1 (FullyShardedDataParallel) has flattened the weights"
+    elif any(hasattr(param, "ds_id") for param in params) or any(
+        had_matrices and group["params"] and not has_matrices(group) for group, had_matrices in before
+    ):
+        cause = "the weights were replaced by flat buffers, as DeepSpeed ZeRO does"
+    else:
+        return
+    if any(map(algorithm.needs_whole_tensors, groups)) and history.is_news("flattened"):
+        log.warn(
+            f"{name} needs each weight's shape or norm, but {cause}. Nothing is then factored or quantised, "
+            "and norms are per shard: this is a different optimizer. Use FSDP2 (fully_shard), DDP or "
+            "ZeroRedundancyOptimizer instead."
+        )
 
 
 def announce_new_modes(
@@ -65,17 +89,15 @@ def announce_new_modes(
         log.warn(f"{name}: {'. '.join(changes.values())}.")
 
 
-def notice_lone_parameter(name: str, seat: Seat, seed: int) -> None:
-    """With an optimizer each, all parameters have the number 0, and so the same random bits."""
-    if not (seat.plan and seat.plan.member) or name in _told_of_lone_parameters:
-        return
-    info = seat.plan.member.info
-    rounds_weights = info.stochastic_rounding and seat.param.element_size() == 2
-    if not rounds_weights and not any(code and code.stochastic for code in info.rule.codes):
+def notice_lone_parameter(name: str, info: ParamInfo, seed: int) -> None:
+    """With an optimizer each, all parameters have the index 0, and so the same random bits."""
+    rounds_weights = info.stochastic_rounding and info.param.element_size() == 2
+    is_random = rounds_weights or any(code and code.stochastic for code in info.rule.codes)
+    if not is_random or not info.param.numel() or name in _told_of_lone_parameters:
         return
     other = _lone_parameters[seed]() if seed in _lone_parameters else None
-    _lone_parameters[seed] = weakref.ref(seat.param)
-    if other is not None and other is not seat.param:
+    _lone_parameters[seed] = weakref.ref(info.param)
+    if other is not None and other is not info.param:
         _told_of_lone_parameters.add(name)
         log.logger.warning(
             f"Several optimizers hold one parameter each, with the same seed, so {name} rounds all those "

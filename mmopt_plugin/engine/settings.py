@@ -25,7 +25,7 @@ class Settings:
     """All of a group's settings but its lr, checked."""
 
     group: dict[str, Any]
-    structure: Hashable  # a weight's plan holds while this does
+    structure: Hashable  # a weight's ParamInfo holds while this does
     hyperparameters: Any
     packed: bytes  # the same, as float64
     look_up: Callable[[Group], Any]  # gives `values` for a group that has these settings

@@ -9,17 +9,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.engine.in_backward import REASONS, has_several_processes
-from mmopt_plugin.optimizers.base import FusedOptimizer, step_in_backward
+from mmopt_plugin.engine import validation
+from mmopt_plugin.engine.clipping import Clip, NormClip, ValueClip
+from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
 
 
 class StepInBackwardOptimWrapper(OptimWrapper):
-    """Steps each weight during this wrapper's backward pass, so that the gradients never all exist at once.
+    """Steps the weights during this wrapper's backward pass, so that the gradients never all exist at once.
 
     Args:
         optimizer: one of this package's optimizers.
-        accumulative_counts: must be 1, since each gradient is freed as soon as it is used.
-        clip_grad: must be None, since the global norm is not known until all weights have stepped.
+        accumulative_counts: as in mmengine. Above 1, one copy of the gradients is held between iterations.
+        clip_grad: as in mmengine. ``max_norm`` clips by an estimate of the global 2-norm, from the gradients
+            that have arrived, and the true norm is logged as ``grad_norm``.
 
     Example:
         >>> import torch
@@ -32,24 +34,42 @@ class StepInBackwardOptimWrapper(OptimWrapper):
     """
 
     def __init__(self, optimizer: Optimizer, accumulative_counts: int = 1, clip_grad: Any = None) -> None:
-        given = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-        ours = f"it needs one of mmopt_plugin's optimizers, such as mmopt_plugin.AdamW, not {given}"
-        conflicts = [
-            (accumulative_counts != 1, f"{REASONS['accumulation']}. Set accumulative_counts=1"),
-            (clip_grad is not None, f"{REASONS['clipping']}: set clip_grad=None"),
-            (has_several_processes(), REASONS["processes"]),
-            (not isinstance(optimizer, FusedOptimizer), ours),
-        ]
-        if reason := next((reason for applies, reason in conflicts if applies), None):
-            raise ConfigError(f"optim_wrapper: {type(self).__name__} cannot be used: {reason}.")
-        super().__init__(optimizer)
-        self._steps = step_in_backward(optimizer)
-        self._steps.is_paused = True
+        super().__init__(optimizer, accumulative_counts)
+        try:
+            self._handle = StepInBackwardHandle(optimizer, _clip_of(clip_grad), accumulative_counts)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ConfigError(f"optim_wrapper: {type(self).__name__} cannot be used. {error}") from error
+        self.optimizer._backward_hooks.is_paused = True
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # Another wrapper's loss, as in a GAN, may reach these weights too, and must not step them.
-        self._steps.is_paused = False
+        self.optimizer._backward_hooks.is_paused = False
         try:
             super().backward(loss, **kwargs)
         finally:
-            self._steps.is_paused = True
+            self.optimizer._backward_hooks.is_paused = True
+
+    def step(self, **kwargs: Any) -> None:
+        super().step(**kwargs)
+        if (norm := self._handle.grad_norm) is not None:
+            self.message_hub.update_scalar("train/grad_norm", norm)
+
+
+def _clip_of(clip_grad: Any) -> Clip | None:
+    if clip_grad is None:
+        return None
+    given = dict(clip_grad)
+    given.pop("foreach", None)  # a choice among torch's implementations
+    clip: Clip
+    if validation.one_of("norm", "value")("clip_grad.type", given.pop("type", "norm")) == "value":
+        clip = ValueClip(validation.positive("clip_grad.clip_value", given.pop("clip_value", None)))
+    else:
+        clip = NormClip(validation.positive("clip_grad.max_norm", given.pop("max_norm", None)))
+        validation.only(2, "only the 2-norm is estimated")("clip_grad.norm_type", given.pop("norm_type", 2))
+        because = "a bad gradient is skipped and counted"
+        validation.only(False, because)(
+            "clip_grad.error_if_nonfinite", given.pop("error_if_nonfinite", False)
+        )
+    if given:
+        raise ValueError(f"clip_grad has the unknown keys {sorted(given)}.")
+    return clip

@@ -14,19 +14,16 @@ from mmopt_plugin import log
 from mmopt_plugin.engine import exporting, loading, notices, state_size, validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 from mmopt_plugin.engine.engine import Engine
-from mmopt_plugin.engine.flattening import has_matrices
-from mmopt_plugin.engine.in_backward import BackwardSteps, refusal
-from mmopt_plugin.engine.outcomes import History
-from mmopt_plugin.engine.planning import lasting_tensors
+from mmopt_plugin.engine.history import History, outside_inference_mode
+from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
 from mmopt_plugin.state.spec import FORMAT_VERSION
-from mmopt_plugin.state.unsaved_key import UnsavedKey
 
 # History's fields, by the names that they have in a pickle.
 _PICKLED = {
     "_nonfinite": "nonfinite",
     "_already_said": "already_said",
     "_had_matrices": "had_matrices",
-    "_step_sizes": "figures",
+    "_step_sizes": "step_sizes",
 }
 
 
@@ -39,7 +36,7 @@ class FusedOptimizer(Optimizer):
     """A subclass names its ``_algorithm``, and passes its arguments on as the groups' defaults."""
 
     _algorithm: ClassVar[Algorithm]
-    _backward_steps: BackwardSteps | None = None
+    _backward_hooks: BackwardHooks | None = None
     _sized_elements = 0  # of all weights, when the state's size was last looked at
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
@@ -80,8 +77,7 @@ class FusedOptimizer(Optimizer):
             super().add_param_group(param_group)
             earlier.append(param_group)
             self.param_groups = earlier
-        self._mark_unsaved_keys(param_group)
-        self._engine.history.had_matrices.append(has_matrices(param_group))
+        self._engine.history.had_matrices.append(notices.has_matrices(param_group))
 
     @torch._disable_dynamo  # a compiler cannot see writes through addresses
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -93,14 +89,19 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._steps_in_backward:
+        if self._backward_hooks:
             if hasattr(self, "found_inf"):
                 vars(self).pop("grad_scale", None)  # the scaler takes these back only if step() returns
                 del self.found_inf
-                raise refusal("loss scaler")
-            self._backward_steps.end_iteration()  # type: ignore[union-attr]
+                raise loss_scaler_refusal()
+            self._backward_hooks.end_iteration()
         self._engine.step(self.param_groups, self.state)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._backward_hooks:
+            self._backward_hooks.discard_gradients()
 
     @torch._disable_dynamo
     def step_parameter(self, param: Tensor, group: Group | None = None, index: int | None = None) -> None:
@@ -112,7 +113,9 @@ class FusedOptimizer(Optimizer):
                 because ``load_state_dict`` replaces the dicts that a hook may have kept.
             index: its position in that group, which the optimizer knows too.
         """
-        current = self._engine.step_one(param, self.param_groups, self.state)
+        current = self.param_groups[self._engine.place_of(param, self.param_groups)[0]]
+        if param.grad is not None:
+            self._engine.step_some([param], self.param_groups, self.state)
         self._opt_called = True  # or torch's schedulers would warn that no step was taken
         if group is not None and group is not current and self._engine.history.is_news("another group"):
             log.logger.warning(
@@ -131,8 +134,9 @@ class FusedOptimizer(Optimizer):
         for group in saved.get("param_groups", ()):
             group.update({key: _plain(value) for key, value in group.items()})
             group["algorithm"] = self._algorithm.label(group)
-            for key in self._algorithm.unsaved_keys:
-                group.pop(key, None)
+            # A distributed checkpoint must have every entry that this has, and in its flattened form this
+            # must have every key of the live group. An empty dict is a key that makes no entry.
+            group.update({key: {} for key in self._algorithm.unsaved_keys if key in group})
         return saved
 
     def export_state_dict(self) -> dict[str, Any]:
@@ -142,7 +146,7 @@ class FusedOptimizer(Optimizer):
         every rank; the tensors then stay sharded on their devices.
         """
         self._announce_new_modes(self.param_groups, [{}] * len(self.param_groups))
-        with lasting_tensors():
+        with outside_inference_mode():
             return exporting.exported(self._algorithm, self.param_groups, self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -152,7 +156,7 @@ class FusedOptimizer(Optimizer):
 
         def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             try:
-                with lasting_tensors():
+                with outside_inference_mode():
                     groups, converted = loading.read(self._algorithm, self.param_groups, saved, self._respell)
             except ValueError as error:
                 raise ValueError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
@@ -179,20 +183,15 @@ class FusedOptimizer(Optimizer):
         history = self._history() if hasattr(self, "_engine") and not pickled else History(**pickled)
         super().__setstate__({key: value for key, value in state.items() if key not in _PICKLED})
         self._is_constructed = True
-        for group in self.param_groups:
-            self._mark_unsaved_keys(group)
         self._engine = Engine(self._algorithm, type(self).__name__, history)
 
     @property
-    def _steps_in_backward(self) -> bool:
-        return self._backward_steps is not None and self._backward_steps.is_active
-
-    # If this is true, a GradScaler sets `found_inf` and calls step(), which can then say what is wrong.
-    _step_supports_amp_scaling = _steps_in_backward
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, a GradScaler sets ``found_inf`` and calls ``step()``, which can then say what is wrong."""
+        return self._backward_hooks is not None
 
     def _history(self) -> History:
-        self._engine.report()
-        return self._engine.history
+        return self._engine.current_history()
 
     def _checked(self, settings: Group) -> dict[str, Any]:
         # A group may come from another optimizer, and still carry that one's name.
@@ -202,11 +201,6 @@ class FusedOptimizer(Optimizer):
     def _respell(self, settings: Group) -> dict[str, Any]:
         """A copy of a group's settings, under the names that this class uses."""
         return dict(settings)
-
-    def _mark_unsaved_keys(self, group: dict[str, Any]) -> None:
-        for key in self._algorithm.unsaved_keys:
-            if key in group:
-                group[UnsavedKey(key)] = group.pop(key)
 
     def _announce_new_modes(self, before: Sequence[Group], after: Sequence[Group]) -> None:
         notices.announce_new_modes(
@@ -232,46 +226,6 @@ class FusedOptimizer(Optimizer):
 def engine_of(optimizer: Optimizer) -> Engine | None:
     """None for other people's optimizers."""
     return optimizer._engine if isinstance(optimizer, FusedOptimizer) else None
-
-
-def step_in_backward(optimizer: Optimizer) -> BackwardSteps:
-    """Step each weight during ``backward()``, as soon as its gradient is whole, and free that gradient.
-
-    The gradients then never exist all at once, and the result equals a plain step's bit for bit. Go on
-    calling ``optimizer.step()`` once after each ``backward()``: it ends the iteration. ``zero_grad()`` and
-    schedulers work unchanged. Accumulation, clipping, a loss scaler and several processes cannot work
-    this way, and raise a ``RuntimeError``.
-
-    Args:
-        optimizer: any of this package's optimizers.
-
-    Returns:
-        A handle, whose ``remove()`` goes back to plain steps.
-
-    Example:
-        >>> import torch
-        >>> from mmopt_plugin import Lion, step_in_backward
-        >>> weight = torch.nn.Parameter(torch.ones(2))
-        >>> optimizer = Lion([weight], lr=0.5)
-        >>> handle = step_in_backward(optimizer)
-        >>> weight.sum().backward()
-        >>> weight.tolist(), weight.grad
-        ([0.5, 0.5], None)
-        >>> optimizer.step()
-        >>> handle.remove()
-    """
-    if not isinstance(optimizer, FusedOptimizer):
-        raise TypeError(
-            f"step_in_backward needs one of mmopt_plugin's optimizers, got {type(optimizer).__name__}. "
-            "If that wraps one, as accelerate's does, pass the one inside. In place of torch's AdamW there "
-            "is mmopt_plugin.AdamW."
-        )
-    if optimizer._steps_in_backward:
-        raise RuntimeError(
-            "This optimizer already steps in the backward pass. Call remove() on that handle first."
-        )
-    optimizer._backward_steps = BackwardSteps(optimizer.step_parameter, lambda: optimizer.param_groups)
-    return optimizer._backward_steps
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin.algorithms.dowg import dowg
-from mmopt_plugin.engine.outcomes import History
+from mmopt_plugin.engine.history import History
 from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
 from mmopt_plugin.optimizers.docstrings import documented
 
@@ -25,21 +25,21 @@ _ARGUMENTS = dict(
 
 class _DoWG(FusedOptimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        super().__init__(params, defaults, History(figures=deque(maxlen=_REMEMBERED_STEPS)))
+        super().__init__(params, defaults, History(step_sizes=deque(maxlen=_REMEMBERED_STEPS)))
 
     @property
     def step_sizes(self) -> list[float]:
         """``η`` in each of the last 1,000 steps, as the mean over tensors. Reading it waits for the GPU."""
-        return [float(step_size) for step_size in self._history().figures or ()]
+        return [float(step_size) for step_size in self._history().step_sizes or ()]
 
     @property
     def step_dx(self) -> float:
         """The last change of ``step_sizes``; 0 until there are two."""
-        history = self._history().figures or deque()
+        history = self._history().step_sizes or deque()
         return float(history[-1]) - float(history[-2]) if len(history) > 1 else 0.0
 
     def _after_loading(self) -> None:
-        self._history().figures = deque(maxlen=_REMEMBERED_STEPS)
+        self._history().step_sizes = deque(maxlen=_REMEMBERED_STEPS)
 
 
 @documented("r_epsilon=1e-3", **_ARGUMENTS)

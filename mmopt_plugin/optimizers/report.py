@@ -89,7 +89,7 @@ def _choices(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, str | None]]:
         yield from ((param, "torch", None) for param, _ in _trained(optimizer))
         return
     for param, group, rule in trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state):
-        if plan := engine.plan_of(param, optimizer.param_groups):
-            yield param, plan.backend, plan.fallback_reason
+        if info := engine.info_of(param):
+            yield param, info.backend, info.fallback_reason
         else:
             yield param, *choice.choose(group["backend"], rule, local(param), None)

@@ -20,7 +20,7 @@ from support.optimizer_cases import (
 
 from mmopt_plugin.algorithms import lion
 from mmopt_plugin.backends import choice
-from mmopt_plugin.engine import first_use, planning
+from mmopt_plugin.engine import engine, first_use
 from mmopt_plugin.optimizers import report
 
 batch = pytest.importorskip("mmopt_plugin.backends.triton.batch")
@@ -68,7 +68,7 @@ def test_the_chunks_that_a_gpu_takes(name, backend, monkeypatch):
     monkeypatch.setattr(batch, "INTERPRETED", False)
     monkeypatch.setattr(batch, "_launch_options", lambda is_crowded: {})  # it asks the GPU's driver
     monkeypatch.setattr(batch, "runs_on", lambda device: True)
-    monkeypatch.setattr(planning, "verified_backend", lambda *args: ("triton", None))
+    monkeypatch.setattr(engine, "verified_backend", lambda *args: ("triton", None))
     shapes = [(130, 4), (34, 19), (9, 100), (2, 600)]
     actual, expected = (Run(BY_NAME[name], b, shapes, block_size=2048).steps(2) for b in (backend, REFERENCE))
     assert_moved_alike(actual.params, expected.params, expected.start, 2e-3)

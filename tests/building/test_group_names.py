@@ -52,7 +52,7 @@ def test_names_outlive_loading_and_stay_out_of_the_state_dict(cls):
     for lr in (0.2, 0.3):
         assert names_of(optimizer) == NAMES
         saved = optimizer.state_dict()
-        assert not any("name" in group for group in saved["param_groups"])
+        assert not any(group["name"] for group in saved["param_groups"])
         saved["param_groups"][0]["lr"] = lr
         optimizer.load_state_dict(saved)
         assert optimizer.param_groups[0]["lr"] == lr
@@ -70,7 +70,7 @@ def test_names_under_zero():
         optimizer.load_state_dict(saved)
     finally:
         dist.destroy_process_group()
-    assert names_of(optimizer) == NAMES and not any("name" in group for group in saved["param_groups"])
+    assert names_of(optimizer) == NAMES and not any(group["name"] for group in saved["param_groups"])
 
 
 def test_a_name_from_the_config_is_an_ordinary_setting():

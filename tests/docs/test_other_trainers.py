@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import mmopt_plugin
-from mmopt_plugin.engine.in_backward import _active
 
 STEPS = 6
 
@@ -19,8 +18,6 @@ STEPS = 6
 def _no_trace_left(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    for handle in list(_active):
-        handle.remove()
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -80,26 +77,22 @@ def test_the_hugging_face_trainer_resumes_a_bf16_run_exactly(in_backward):
     toy.assert_same_weights(resumed, whole)
 
 
-def test_the_hugging_face_trainer_gets_the_same_bits_in_backward_and_is_told_of_its_norm(caplog):
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_the_hugging_face_trainer_gets_the_same_bits_in_backward_and_is_told_of_its_norm(
+    micro_batches, caplog
+):
     plain, in_backward = language_model(), language_model()
-    hugging_face(plain, max_grad_norm=0).train()
-    (trainer := hugging_face(in_backward, in_backward=True)).train()
+    settings = dict(max_grad_norm=0, gradient_accumulation_steps=micro_batches)
+    hugging_face(plain, **settings).train()
+    (trainer := hugging_face(in_backward, in_backward=True, **settings)).train()
     toy.assert_same_weights(in_backward, plain)
     assert [line["grad_norm"] for line in trainer.state.log_history[:STEPS]] == [0] * STEPS
     assert sum("reads 0" in message for message in caplog.messages) == 1
 
 
-def test_the_hugging_face_trainers_default_clipping_is_refused_in_backward():
-    trainer = hugging_face(language_model())
-    mmopt_plugin.step_in_backward(trainer.create_optimizer())
-    with pytest.raises(RuntimeError, match=r"cannot be clipped.*max_grad_norm=0"):
-        trainer.train()
-
-
-def test_the_hugging_face_trainers_accumulation_is_refused_in_backward():
-    trainer = hugging_face(language_model(), in_backward=True, gradient_accumulation_steps=2)
-    with pytest.raises(RuntimeError, match="cannot be accumulated"):
-        trainer.train()
+def test_the_hugging_face_trainers_default_clipping_moves_into_backward():
+    (trainer := hugging_face(language_model(), in_backward=True)).train()
+    assert all("grad_norm_share" in state for state in trainer.optimizer.state.values())
 
 
 def with_lora(plus):
@@ -185,32 +178,27 @@ def test_lightning_resumes_a_bf16_run_exactly_as_a_plain_loop_would_run_it(page,
     assert not torch.equal(plain.network[0].weight, denoiser(page).bfloat16().network[0].weight)
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        (dict(gradient_clip_val=1.0), "cannot be clipped"),
-        (dict(gradient_clip_val=1.0, gradient_clip_algorithm="value"), "cannot be clipped"),
-        (dict(accumulate_grad_batches=2), "cannot be accumulated"),
-    ],
-)
-def test_lightning_is_refused_what_needs_whole_gradients(page, settings, reason):
-    with pytest.raises(RuntimeError, match=reason):
-        fit(page, denoiser(page), in_backward=True, **settings)
+def test_lightning_accumulates_in_backward_as_it_does_without(page):
+    modules = denoiser(page), denoiser(page)
+    for module, in_backward in zip(modules, (True, False), strict=True):
+        fit(page, module, in_backward=in_backward, accumulate_grad_batches=2)
+    toy.assert_same_weights(*modules)
 
 
-def test_lightnings_loss_scaler_is_refused_before_any_weight_changes(page):
+def test_lightnings_loss_scaler_is_refused(page):
     from lightning.pytorch.plugins import MixedPrecision
 
     # Lightning itself replaces "16-mixed" with bf16 on a CPU.
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
     with pytest.raises(RuntimeError, match="loss scaler"):
-        fit(page, module := denoiser(page), in_backward=True, precision=None, plugins=[plugin])
-    toy.assert_same_weights(module, denoiser(page))
+        fit(page, denoiser(page), in_backward=True, precision=None, plugins=[plugin])
 
 
-def test_a_second_fit_is_refused_only_while_the_first_ones_hooks_remain(page):
-    fit(page, module := denoiser(page), epochs=1, in_backward=True)
-    trainer = fit(page, module, epochs=1, in_backward=True)
-    mmopt_plugin.step_in_backward(trainer.optimizers[0])
-    with pytest.raises(RuntimeError, match="two optimizers hold the same weight"):
-        fit(page, module, in_backward=True)
+def test_a_second_fit_takes_over_from_hooks_that_remain(page):
+    modules = denoiser(page), denoiser(page)
+    for module in modules:
+        trainer = fit(page, module, epochs=1, in_backward=True)
+        if module is modules[0]:
+            mmopt_plugin.step_in_backward(trainer.optimizers[0])
+        fit(page, module, epochs=1, in_backward=True)
+    toy.assert_same_weights(*modules)

@@ -1,15 +1,16 @@
-"""Any tensor can be stepped at any time, also inside the backward pass, with a plain step's bits."""
+"""Stepping inside the backward pass gives a plain step's bits, or an error that says why not."""
 
 import copy
 import doctest
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 from support.optimizer_cases import (
     BY_NAME,
     DTYPES,
-    REFERENCE,
     Backend,
     Run,
     assert_same_bits,
@@ -22,7 +23,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmopt_plugin import Lion, step_in_backward
-from mmopt_plugin.engine.in_backward import _active
 
 CPU = Backend("cpu")
 
@@ -89,94 +89,119 @@ def test_steps_in_backward_equal_plain_steps(case, backend, dtype):
     assert getattr(runs[0].optimizer, "step_sizes", None) == getattr(runs[1].optimizer, "step_sizes", None)
 
 
-@every_case
-@pytest.mark.parametrize("backend", [REFERENCE, CPU], ids=["reference", "cpu"])
-def test_single_steps_in_any_order_equal_a_plain_step(case, backend):
-    """On tensors of several tiles and threads, under both conventions, and between plain steps."""
-    shapes = [(1100, 130), (7,), (0, 3), (140_001,), (4, 3, 3, 3)]
-    single, plain = (Run(case, backend, shapes, torch.bfloat16) for _ in range(2))
-    (group,) = single.optimizer.param_groups
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        single.set_gradients(0)
-        for index, param in reversed(list(enumerate(single.params))):
-            single.optimizer.step_parameter(param, group, index)
-        single.steps(1, first=1).set_gradients(2)
-        for param in single.params:
-            single.optimizer.step_param(param, group)
-        plain.steps(3)
-    finally:
-        torch.set_num_threads(threads)
-    assert_same_bits(single.params, plain.params)
-    assert_same_bits(single.state_tensors(), plain.state_tensors())
-    assert {state["step"] for state in single.optimizer.state.values()} == {3}
+def deep_network(layers=12, width=512, device="cpu"):
+    """Each weight has 1 MiB, so three fill a bucket."""
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers))).to(device)
 
 
-def test_a_single_step_needs_a_parameter_of_the_optimizer_and_a_gradient():
-    run = Run(BY_NAME["Lion"], CPU)
-    run.optimizer.step_parameter(run.params[0])
-    assert not run.optimizer.state
-    with pytest.raises(ValueError, match="does not hold this parameter"):
-        run.optimizer.step_parameter(torch.ones(3))
+def deep_loss(model, step=0):
+    return model(noise((2, 512), step).to(model[0].weight)).square().mean()
 
 
-def test_a_group_kept_from_before_a_load_does_not_freeze_the_schedule(caplog):
-    param = torch.zeros(3)
-    param.grad = torch.ones(3)
-    optimizer = Lion([param], lr=1.0)
-    (stale,) = optimizer.param_groups
-    optimizer.load_state_dict(optimizer.state_dict())
-    optimizer.param_groups[0]["lr"] = 0.25
-    optimizer.step_parameter(param, stale, 0)
-    assert param.tolist() == [-0.25] * 3 and "param_groups" in caplog.text
+def steps_of(optimizer):
+    return [optimizer.state[p].get("step", 0) for group in optimizer.param_groups for p in group["params"]]
 
 
-def test_single_steps_count_and_report_bad_gradients():
-    run = Run(BY_NAME["CAMEWrapper"], CPU, [(9, 40), (7,)])
-    run.set_gradients(0)
-    run.params[0].grad[0, 0] = math.nan
-    with pytest.warns(RuntimeWarning, match="non-finite"):
-        for param in run.params:
-            run.optimizer.step_parameter(param)
-    assert run.optimizer.nonfinite_count == 1
-
-
-def test_an_optimizer_for_each_parameter_is_pointed_to_these_methods(caplog):
-    class Fresh(Lion):  # it is said once for each class
-        pass
-
-    optimizers = [Fresh([param]) for param in weights([(3,)] * 3, torch.bfloat16)]
-    for optimizer in optimizers:
-        (param,) = optimizer.param_groups[0]["params"]
-        param.grad = torch.ones_like(param)
-        optimizer.step()
-    assert sum("step_in_backward" in message for message in caplog.messages) == 1
-
-
-def test_each_gradient_is_freed_before_the_next_layers_exists():
-    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4)))
-    alive = []
+@pytest.mark.parametrize(("layers", "bucket"), [(13, 3), (125, 5)], ids=["3 MiB", "4% of the model"])
+def test_gradients_wait_until_they_fill_a_bucket_and_none_outlasts_backward(layers, bucket):
+    model, alive = deep_network(layers), []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
             lambda _: alive.append(sum(p.grad is not None for p in model.parameters()))
         )
-    handle = step_in_backward(Lion(model.parameters()))
-    model(torch.ones(4)).sum().backward()
-    handle.remove()
-    assert alive == [1] * 4
+    step_in_backward(optimizer := Lion(model.parameters()))
+    deep_loss(model).backward()
+    assert alive == [1 + number % bucket for number in range(layers)]
+    assert steps_of(optimizer) == [1] * layers and all(p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_buckets_and_accumulation_keep_a_plain_steps_bits(micro_batches, device):
+    """The second step is one micro-batch short, as at the end of an epoch."""
+    runs = []
+    for in_backward in (True, False):
+        model = deep_network(4, device=device)
+        runs.append(run := Run(BY_NAME["CautiousCAME"], Backend("auto"), params=list(model.parameters())))
+        if in_backward:
+            step_in_backward(run.optimizer, accumulation_steps=micro_batches)
+        for count in (micro_batches, max(micro_batches - 1, 1), micro_batches):
+            for number in range(1, count + 1):
+                deep_loss(model, number).backward()
+                assert (model[0].weight.grad is None) == (in_backward and number == micro_batches)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize("owner", ["optimizer", "model", "optimizer, in place"])
+def test_zero_grad_starts_an_accumulation_again(owner):
+    model = Network()
+    step_in_backward(optimizer := Lion(model.parameters()), accumulation_steps=2)
+    model().backward()
+    (model if owner == "model" else optimizer).zero_grad(set_to_none="in place" not in owner)
+    for steps in (0, 1):
+        model().backward()
+        assert steps_of(optimizer) == [steps] * 3
+
+
+@pytest.mark.parametrize("owner", ["optimizer", "model"])
+@pytest.mark.parametrize("layer", [3, 4, 10], ids=["two wait", "none waits", "none has stepped"])
+def test_training_goes_on_after_an_error_in_backward(layer, owner, caplog):
+    def run_out_of_memory(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    model = deep_network(14)
+    step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=1.0)
+    with model[layer + 1].register_forward_hook(lambda _, __, y: y.register_hook(run_out_of_memory) and None):
+        loss = deep_loss(model)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        loss.backward()
+    (model if owner == "model" else optimizer).zero_grad()
+    before = steps_of(optimizer)
+    deep_loss(model).backward()
+    assert steps_of(optimizer) == [steps + 1 for steps in before]
+    optimizer.step()
+    assert caplog.text.count("keep their update") == any(before)
+
+
+def test_zero_grad_cannot_take_back_a_whole_backward_pass(stepping):
+    model, optimizer, _ = stepping
+    model().backward()
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="skip its backward"):
+        model().backward()
+
+
+def test_a_dropped_model_and_optimizer_are_freed():
+    model = Network()
+    handle = step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=1.0)
+    model().backward()
+    optimizer.step()
+    alive = [weakref.ref(each) for each in (model.table, optimizer.state[model.table]["exp_avg"])]
+    del model, optimizer, handle
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+
+
+def test_a_dropped_optimizer_lets_go_of_its_model_at_once():
+    model = Network()
+    step_in_backward(optimizer := Lion(model.parameters()))
+    model().backward()
+    optimizer.step()
+    del optimizer
+    model().backward()
+    assert all(param.grad is not None for param in model.parameters())
 
 
 def test_remove_goes_back_to_plain_steps(stepping):
     model, optimizer, handle = stepping
     with pytest.raises(RuntimeError, match="already"):
         step_in_backward(optimizer)
-    for other in set(_active) - {handle}:  # which other tests have dropped
-        other.remove()
     handle.remove()
     model().backward()
     assert not optimizer.state and nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
-    assert nn.utils.clip_grad_norm_ is nn.utils.clip_grad.clip_grad_norm_
 
 
 def test_a_weight_unfrozen_later_is_stepped_and_then_hooked():
@@ -218,68 +243,48 @@ def test_a_weight_in_two_reentrant_checkpoints_is_refused():
         train(BY_NAME["Lion"], CPU, torch.float32, in_backward=True, reentrant=True, shared_middle=True)
 
 
-def mmengines_clipping(params, limit):
-    wrapper = pytest.importorskip("mmengine.optim").OptimWrapper
-    wrapper(torch.optim.SGD(params), clip_grad=dict(max_norm=limit))._clip_grad()
-
-
-def mmcvs_clipping(params, limit):
-    pytest.importorskip("mmcv.runner").OptimizerHook(grad_clip=dict(max_norm=limit)).clip_grads(iter(params))
-
-
-@pytest.mark.parametrize(
-    "clip",
-    [
-        lambda params, limit: nn.utils.clip_grad_norm_(params, limit),
-        lambda params, limit: nn.utils.clip_grad_value_(params, limit),
-        lambda params, limit: nn.utils.clip_grad.clip_grad_norm_(iter(params), limit),
-        lambda params, limit: nn.utils.clip_grad_norm_([p for p in params if p.grad is not None], limit),
-        mmengines_clipping,
-        mmcvs_clipping,
-    ],
-    ids=["norm", "value", "from its module", "of those with a gradient", "mmengine", "mmcv"],
-)
-def test_clipping_is_refused_for_these_weights_alone(clip):
-    other = torch.ones(1, requires_grad=True)
-    other.grad = torch.ones(1)
-    clip([other], 1.0)  # imports its host
+def test_nothing_is_patched_and_the_log_says_once_what_is_ruled_out(caplog):
+    before = nn.utils.clip_grad_norm_, torch.amp.GradScaler.scale
     model = Network()
-    handle = step_in_backward(Lion(model.parameters()))
-    try:
-        model().backward()
-        with pytest.raises(RuntimeError, match="global norm"):
-            clip(list(model.parameters()), 1.0)
-        other.grad.fill_(9)
-        clip([other], 1.0)
-    finally:
-        handle.remove()
-    assert other.grad.item() == pytest.approx(1)
-
-
-def test_measuring_the_norm_is_allowed_and_explained_once(stepping, caplog):
-    model, *_ = stepping
-    model().backward()
-    assert nn.utils.clip_grad_norm_(model.parameters(), math.inf) == 0
-    assert nn.utils.clip_grad_norm_(parameters=model.parameters(), max_norm=math.inf) == 0
-    assert sum("reads 0" in message for message in caplog.messages) == 1
-
-
-@pytest.mark.parametrize("plain_steps_before", [0, 1])
-def test_a_loss_scaler_is_refused_before_any_weight_changes(plain_steps_before, stepping):
-    model, optimizer, _ = stepping
-    for _ in range(plain_steps_before):
+    step_in_backward(optimizer := Lion(model.parameters()))
+    for _ in range(2):
         model().backward()
         optimizer.step()
-    before, held = copy.deepcopy(model.state_dict()), dict(scaler=torch.amp.GradScaler("cpu"))
-    with pytest.raises(RuntimeError, match="loss scaler"):
-        held["scaler"].scale(model()).backward()
-    assert_same_bits(model.state_dict(), before)
+    assert (nn.utils.clip_grad_norm_, torch.amp.GradScaler.scale) == before
+    (message,) = caplog.messages
+    assert all(words in message for words in ("max_grad_norm", "loss scaler", "accumulation", "detach"))
 
 
-def test_a_loss_scaled_by_hand_is_refused_at_the_scalers_step(stepping):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_documented_way_to_use_a_weight_before_the_layer_that_trains_it(reentrant):
+    runs = []
+    for in_backward in (True, False):
+        model = deep_network(8)
+        runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list(model.parameters())))
+        if in_backward:
+            step_in_backward(run.optimizer)
+        for step in range(3):
+            hidden, frozen = model[0](noise((2, 512), step)), model[-1].weight.detach().clone()
+            hidden = checkpoint(lambda x, w=frozen: (x @ w).tanh(), hidden, use_reentrant=reentrant)
+            model[1:](hidden).square().mean().backward()
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    assert_same_run(*runs)
+
+
+def test_a_stepped_weight_that_autograd_has_saved_is_an_error():
+    model = deep_network(8)
+    handle = step_in_backward(Lion(model.parameters()))
+    loss = model[1:](model[0](noise((2, 512), 0)) @ model[-1].weight.detach()).sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    handle.remove()
+
+
+def test_a_loss_scaler_is_refused_at_its_step(stepping):
     model, optimizer, _ = stepping
     scaler = torch.amp.GradScaler("cpu")
-    (model() * scaler.scale(torch.ones(()))).backward()
+    scaler.scale(model()).backward()
     with pytest.raises(RuntimeError, match="loss scaler"):
         scaler.step(optimizer)
     optimizer.step()
@@ -293,13 +298,94 @@ def test_another_models_scaler_is_no_obstacle(stepping):
     assert [state["step"] for state in optimizer.state.values()] == [1] * 3
 
 
-def test_two_optimizers_of_one_weight_are_refused(stepping):
-    model, optimizer, _ = stepping
-    second = step_in_backward(Lion(model.parameters()))
+def test_a_newer_optimizer_takes_over_and_the_older_says_so_if_it_is_used(stepping):
+    model, older, _ = stepping
+    handle = step_in_backward(newer := Lion(model.parameters()))
+    model().backward()
+    newer.step()
+    assert steps_of(newer) == [1] * 3 and not older.state
     with pytest.raises(RuntimeError, match="two optimizers"):
-        model().backward()
-    second.remove()
-    assert not optimizer.state
+        older.step()
+    handle.remove()
+    model().backward()
+    older.step()
+    assert steps_of(older) == [1] * 3
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(find_unused_parameters=True), dict(gradient_as_bucket_view=True)]
+)
+def test_ddp_on_one_process_gets_a_plain_steps_bits(options, caplog):
+    runs = []
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for in_backward in (True, False):
+            model = nn.parallel.DistributedDataParallel(deep_network(8), **options)
+            runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list(model.parameters())))
+            if in_backward:
+                step_in_backward(run.optimizer)
+            for step in range(3):
+                model(noise((2, 512), step)).square().mean().backward()
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same_run(*runs)
+    assert caplog.text.count("Leave the model unwrapped") == 1
+
+
+@pytest.fixture
+def accelerate():
+    library = pytest.importorskip("accelerate")
+    yield library
+    library.state.AcceleratorState._reset_state(reset_partial_state=True)
+    library.state.GradientState._reset_state()
+
+
+def test_accelerates_prepared_optimizer_brings_its_accumulation(accelerate):
+    runs, accelerator = [], accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    for in_backward in (True, False):
+        runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list((model := Network()).parameters())))
+        model, optimizer = accelerator.prepare(model, run.optimizer)
+        if in_backward:
+            step_in_backward(optimizer)
+        for step in range(4):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(step))
+                assert (run.params[0].grad is None) == (in_backward and step % 2 == 1)
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_run(*runs)
+
+
+def test_accelerates_loss_scaler_is_refused_at_once(accelerate):
+    accelerate.Accelerator(cpu=True)
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match="loss scaler"):
+        step_in_backward(accelerate.optimizer.AcceleratedOptimizer(Lion(weights([(3,)])), scaler=scaler))
+
+
+@pytest.mark.parametrize(
+    "setting", [dict(max_grad_norm=0), dict(max_grad_norm=math.nan), dict(accumulation_steps=0.5)], ids=str
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=f"Invalid {next(iter(setting))}"):
+        step_in_backward(Lion(weights([(3,)])), **setting)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["step", "step_parameter", "in backward"])
+def test_capture_in_a_cuda_graph_is_refused_before_anything_changes(how, monkeypatch):
+    run = Run(BY_NAME["Lion"], Backend("reference", "cuda")).steps(1)
+    (param,), before = run.params, run.snapshot()
+    if how == "in backward":
+        step_in_backward(run.optimizer)
+    calls = {"step": run.optimizer.step, "step_parameter": lambda: run.optimizer.step_parameter(param)}
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        calls.get(how, param.sum().backward)()
+    assert_same_bits(run.params, before)
+    assert run.optimizer.state[param]["step"] == 1
 
 
 def test_an_lr_that_comes_after_the_backward_pass_is_reported_once(stepping, caplog):
@@ -310,27 +396,6 @@ def test_an_lr_that_comes_after_the_backward_pass_is_reported_once(stepping, cap
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()
     assert caplog.text.count("one step late") == 1
-
-
-@pytest.mark.parametrize("name", ["CautiousCAME", "AdamW"])
-def test_bias_corrections_have_the_same_bits_for_one_weight_and_for_many(name):
-    single, plain = (Run(BY_NAME[name], REFERENCE, [(3, 4), (7,)] * 8, torch.float64) for _ in range(2))
-    for step in range(30):
-        single.set_gradients(step)
-        for param in single.params:
-            single.optimizer.step_parameter(param)
-    assert_same_bits(single.params, plain.steps(30).params)
-
-
-def test_single_steps_make_one_step_size_after_weights_are_unfrozen():
-    run = Run(BY_NAME["DoWG"], CPU, [(7,)] * 3)
-    for step, trained in enumerate([1, 3, 3]):
-        run.set_gradients(step)
-        for index, param in enumerate(run.params):
-            param.requires_grad_(index < trained)
-        for param in run.params[:trained]:
-            run.optimizer.step_parameter(param)
-    assert len(run.optimizer.step_sizes) == 3
 
 
 def test_a_disabled_scaler_is_no_obstacle(stepping):

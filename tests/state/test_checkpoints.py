@@ -329,7 +329,6 @@ def test_a_bitsandbytes_lars_that_never_stepped_is_still_lars():
     assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["dampening"]) == (0.8, 0.1)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="see UnsavedKey")
 def test_live_groups_that_a_wrapper_saves_load_as_plain_values():
     optimizer = Run(BY_NAME["CautiousCAME"], CPU, SHAPES).optimizer
     torch.save(dict(optimizer.param_groups[0], params=[]), file := io.BytesIO())

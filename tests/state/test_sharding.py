@@ -142,8 +142,28 @@ def test_an_export_of_shards_is_that_of_one_process(case, ranks):
     assert ranks[3].run(on_rank.exports_like_one_process, case.name) == [None] * 3
 
 
-def test_stepping_in_backward_is_refused_on_several_processes(ranks):
+def test_stepping_in_backward_is_refused_for_replicas(ranks):
     assert ranks[2].run(on_rank.refuses_to_step_in_backward) == [None] * 2
+
+
+@pytest.mark.parametrize(("name", "sums"), [("CautiousCAME", 2), ("AdamW", 1)])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_fsdp2_steps_in_backward_with_one_message_for_each_bucket_and_pass(name, sums, micro_batches, ranks):
+    all_reduces = ranks[2].run(on_rank.steps_in_backward_as_in_a_plain_step, name, None, micro_batches)
+    assert all_reduces == [3 * sums] * 2
+
+
+def test_hybrid_sharding_steps_in_backward_too(ranks):
+    assert len(ranks[4].run(on_rank.steps_in_backward_as_in_a_plain_step, "CautiousCAME", (2, 2), 1)) == 4
+
+
+@pytest.mark.parametrize(("size", "mesh_shape", "messages"), [(2, None, 2), (4, (2, 2), 4)])
+def test_a_clip_in_backward_is_one_processs_for_one_more_message_a_bucket(size, mesh_shape, messages, ranks):
+    expected, expected_norm, _ = on_rank.clips_in_backward(sharded=False)
+    for results, norm, all_reduces in ranks[size].run(on_rank.clips_in_backward, mesh_shape):
+        torch.testing.assert_close(results, expected, rtol=0, atol=1e-7)  # they move by up to 1e-4
+        assert norm == pytest.approx(expected_norm, rel=1e-5)
+        assert all_reduces == 3 * messages + 10 * bool(mesh_shape)  # FSDP2 has its own for replicas
 
 
 @every_distinct_case

@@ -206,9 +206,45 @@ def exports_like_one_process(name):
 
 
 def refuses_to_step_in_backward():
-    for training in (Training("Lion"), Training("Lion", mesh_of())):
-        with pytest.raises(RuntimeError, match="before its gradient is averaged"):
-            step_in_backward(training.optimizer)
+    with pytest.raises(RuntimeError, match=r"before its gradient is averaged.*fully_shard"):
+        step_in_backward(Training("Lion").optimizer)
+
+
+def blocks_in_backward(name, mesh_shape, *, in_backward=True, sharded=True, **options):
+    """Ten blocks, each sharded by itself, of which four fill a bucket. All ranks get one batch."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(512 - i % 2, 511 + i % 2, bias=False) for i in range(10)))
+    for layer in model:
+        torch.nn.init.orthogonal_(layer.weight)
+    for module in [*model, model] if sharded else ():
+        fully_shard(module, mesh=mesh_of(mesh_shape))
+    optimizer = BY_NAME[name].cls(model.parameters(), lr=1.0 if "LARS" in name else 1e-3)
+    handle = step_in_backward(optimizer, **options) if in_backward else None
+    for step in range(2):
+        with _Traffic() as traffic:
+            for micro_batch in range(options.get("accumulation_steps", 1)):
+                model(noise((2, 512), 10 * step + micro_batch)).square().sum().backward()
+            assert all((param.grad is None) == in_backward for param in model.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+    results = [(param.full_tensor() if sharded else param).detach() for param in model.parameters()]
+    return results, handle and handle.grad_norm, sum("allreduce" in op for op, _ in traffic.collectives)
+
+
+def steps_in_backward_as_in_a_plain_step(name, mesh_shape, micro_batches):
+    (ours, _, all_reduces), (plain, _, _) = (
+        blocks_in_backward(name, mesh_shape, in_backward=flag, accumulation_steps=micro_batches)
+        for flag in (True, False)
+    )
+    assert_same_bits(ours, plain)
+    return all_reduces
+
+
+def clips_in_backward(mesh_shape=None, sharded=True):
+    results, norm, all_reduces = blocks_in_backward(
+        "PytorchLARS", mesh_shape, sharded=sharded, max_grad_norm=0.01
+    )
+    return [weight.numpy() for weight in results], norm.item(), all_reduces
 
 
 def replica_weights(name):

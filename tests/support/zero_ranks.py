@@ -50,14 +50,14 @@ def advance(model, optimizer, steps):
     return model.state_dict()
 
 
-def saved(optimizer, weights_only=True):
+def saved(optimizer):
     """The checkpoint as every rank would read it from rank 0's file."""
     optimizer.consolidate_state_dict()
     file = [io.BytesIO()]
     if dist.get_rank() == 0:
         torch.save(optimizer.state_dict(), file[0])
     dist.broadcast_object_list(file)
-    return torch.load(io.BytesIO(file[0].getvalue()), weights_only=weights_only)
+    return torch.load(io.BytesIO(file[0].getvalue()), weights_only=True)
 
 
 def check_optimizer(name, dtype, backend):
@@ -96,8 +96,8 @@ def check_torchs_own_class(name):
     model = network()
     advance(model, optimizer := build(model), range(2))
     resumed = build(copied := copy.deepcopy(model))
-    weights_only = torch.__version__ >= "2.5" or name != "CautiousCAME"  # see UnsavedKey
-    resumed.load_state_dict(saved(optimizer, weights_only))
+
+    resumed.load_state_dict(saved(optimizer))
     torch.testing.assert_close(advance(copied, resumed, [2, 3]), advance(model, optimizer, [2, 3]), **EXACT)
 
 
