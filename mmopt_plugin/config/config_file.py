@@ -17,12 +17,10 @@ from mmengine import Config
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
-from mmopt_plugin.config.json_syntax import parse_json
-from mmopt_plugin.config.overrides import override
-from mmopt_plugin.config.sections import lift_train_section
+from mmopt_plugin.config.keys import lift_train_section, override
+from mmopt_plugin.config.syntax import parse_json, parse_yaml
 from mmopt_plugin.config.text_encoding import read_text
 from mmopt_plugin.config.values import DELETE_KEY, as_bool, as_dict
-from mmopt_plugin.config.yaml_syntax import parse_yaml
 from mmopt_plugin.log import warn
 from mmopt_plugin.patches import reading_configs
 

@@ -38,11 +38,6 @@ def reject_near_misses(where: str, given: Iterable[Any], valid: Iterable[str]) -
             raise ConfigError(f"{where}: unknown key {key!r}. {did_you_mean(key, valid)}")
 
 
-def quote_line(text: str, number: int) -> str:
-    line = "".join(text.split("\n")[number - 1 : number]).strip()
-    return f"line {number} ({line[:80]!r})" if line else f"line {number}"
-
-
 def listing(faults: Sequence[str]) -> str:
     """The first faults on a line each, and how many follow."""
     hidden = len(faults) - _FAULTS_SHOWN

@@ -131,7 +131,7 @@ def _run(args: argparse.Namespace) -> None:
     # Imported here, so that --help and a wrong path answer without loading mmengine and diffusers.
     path = find_config(args.cfg)
     from mmopt_plugin.config.config_file import read_config
-    from mmopt_plugin.config.sections import is_runner_config
+    from mmopt_plugin.config.keys import is_runner_config
 
     overrides = dict(args.cfg_options)
     cfg = read_config(path, overrides)

@@ -88,6 +88,10 @@ def test_a_windows_code_page(write, caplog):
         assert read_config(write("c.yaml", YAML, "cp1252")).to_dict() == MEANT
     assert caplog.text.count("Windows-1252") == 1
     assert read_config(write("c.py", "# coding: gbk\nname = '学习率'", "gbk")).name == "学习率"
+    assert read_config(write("c.py", "# 配置\n# coding: gbk 编码\nname = '学习率'", "gbk")).name == "学习率"
+    assert read_config(write("c.py", "# coding: latin-1\nname = 'é'", "utf-8")).name == "é"
+    with pytest.raises(ConfigError, match="unknown encoding: klingon"):
+        read_config(write("c.py", "# coding: klingon\nname = 'é'", "cp1252"))
 
 
 def test_text_that_only_looks_like_something_else(write):
@@ -174,8 +178,8 @@ MISTAKES = [
     ("c.yaml", YAML + "seed: 2", "'seed' is given twice, on lines 7 and 9"),
     ("c.json", '{"a": {"lr": 1, "lr": 2}}', "'lr' is given twice"),
     ("c.json", '{"a": {"lr": 1, "lr": 2},}', "c.json: the key 'lr' is given twice"),
-    ("c.json", r'{"root": "C:\data"}', "line 1 .*each backslash in a path twice"),
-    ("c.json", '{"seed": 010}', "line 1"),
+    ("c.json", r'{"root": "C:\data"}', ":1 .*each backslash in a path twice"),
+    ("c.json", '{"seed": 010}', "not valid JSON .*:1 "),
     ("c.py", "a = {'lr': 1, 'lr': 2}", "line 1: the key 'lr' is given twice"),
     ("c.py", "\na = dict(lr=1, lr=2)", "line 2.*lr"),
     ("c.yaml", "seed: 1\ntrain: {seed: 2}", "seed and train.seed"),
@@ -186,7 +190,7 @@ MISTAKES = [
     ("c.yaml", "a: !!python/object/apply:os.getcwd []", "line 1 .*could not determine a constructor"),
     ("c.yaml", "- a\n- b", "must hold keys and their values"),
     ("c.yaml", "# nothing", "is empty"),
-    ("c.json", '{\n"lr": 1,0e-4}', r"""line 2 \('"lr": 1,0e-4}'\)"""),
+    ("c.json", '{\n"lr": 1,0e-4}', "not valid JSON .*:2 "),
     ("c.py", "a = 1\nb = dict(lr=1,0e-4)", r"line 2 \('b = dict\(lr=1,0e-4\)'\)"),
     ("c.py", "a = 1\nb = null", "line 2: NameError: name 'null'"),
     ("c.py", "_base_ = 'gone.py'", r"c\.py: .*gone\.py does not exist"),
@@ -230,7 +234,7 @@ def test_a_rename_in_mmengine_fails_loudly(write, monkeypatch, owner, name):
 def test_optimizers_are_built_without_the_readers_libraries():
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["charset_normalizer", "json5", "pydantic", "yaml", "mmengine", "mmcv"]))
+sys.modules.update(dict.fromkeys(["json5", "yaml", "mmengine", "mmcv"]))
 import mmopt_plugin, torch
 settings = dict(type="Lion", lr="1e-4", betas="(0.5, 0.75)")
 group = mmopt_plugin.build_optimizer(torch.nn.Linear(1, 1), settings).param_groups[0]

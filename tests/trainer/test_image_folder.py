@@ -10,6 +10,7 @@ from PIL import Image
 from support.manual import example
 
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.trainer.data.caption_tables import read_table
 from mmopt_plugin.trainer.data.image_decoding import fault_of, load_image
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
 from mmopt_plugin.trainer.data.settings import CaptionRules
@@ -111,11 +112,35 @@ def test_excels_windows_encoding_is_read_with_a_warning(folder):
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_captions_too_short_to_show_a_language(tmp_path, encoding):
-    captions = ["ab", "café", "½ cup ½ cup", "œuvre — £5", "×2 ¿qué?", "25°C «oui» ©2020", "Þór £5"]
+    captions = [
+        "ab",
+        "café",
+        "½ cup ½ cup",
+        "l'œuvre — £5",
+        "°C",
+        "© 2020",
+        "×2 ¿qué?",
+        "25°C «oui» ©2020",
+        "Þór £5",
+    ]
     for i, caption in enumerate(captions):
         write_image(tmp_path / f"{i}.png")
         (tmp_path / f"{i}.txt").write_bytes(caption.encode(encoding))
     assert list(captions_in(tmp_path).values()) == captions
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV.encode() + "a.png,été".encode("cp1252"),
+        "file_name,text\na.png,一只睡觉的猫\n".encode("gbk"),
+    ],
+    ids=["two encodings", "gbk"],
+)
+def test_another_code_page_is_never_read_in_silence(tmp_path, content):
+    (tmp_path / "metadata.csv").write_bytes(content)
+    with pytest.warns(UserWarning, match="reading it as Windows-1252. If that is wrong, save it as UTF-8"):
+        read_table(tmp_path / "metadata.csv")
 
 
 def test_a_quote_before_a_separator_inside_a_caption_is_kept(folder):
@@ -138,8 +163,7 @@ BAD_TABLES = {
     "two-captions": ("metadata.csv", CSV.encode() + b"a.png,other\n", "line 4: a.png has another caption"),
     "no-such-image": ("metadata.csv", CSV.encode() + b"c.png,gone\n", "line 4: there is no image 'c.png'"),
     "empty-cell": ("metadata.csv", b"file_name,text\na.png\n", "a.png: its caption in the metadata is empty"),
-    "gbk": ("metadata.csv", "file_name,text\na.png,一只睡觉的猫\n".encode("gbk"), "Save it as UTF-8"),
-    "two-encodings": ("metadata.csv", CSV.encode() + "c.png,été".encode("cp1252"), "Save it as UTF-8"),
+    "utf16-unknown": ("metadata.csv", f"œuvres\n{CSV}".encode("utf-16-le"), "Save it as UTF-8"),
     "zeroed-end": ("metadata.csv", CSV.encode() + bytes(99), "Save it as .*UTF-8"),
     "workbook": ("metadata.xlsx", b"PK", "metadata.xlsx is not read"),
     "broken-json": ("metadata.jsonl", JSONL.encode() + b"{'a': 1}\n", "line 3 is not valid JSON"),

@@ -1,21 +1,59 @@
-"""Parses YAML configs so that they mean what the same config means in Python.
+"""Parses JSON and YAML configs so that they mean what the same config means in Python.
 
-This is PyYAML, as in mmengine. ruamel.yaml reads ``no`` as text and ``{a:, b: 1}`` with a key "a:".
+YAML goes through PyYAML, as in mmengine. ruamel.yaml reads ``no`` as text and ``{a:, b: 1}`` with a key "a:".
 """
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+import json5
 import yaml
 
 from mmopt_plugin.config import limits
-from mmopt_plugin.config.errors import ConfigError, quote_line
+from mmopt_plugin.config.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
+_ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<short>\\["\\/bfnrt])|\\')
+
+
+def parse_json(text: str) -> Any:
+    """With the comments and trailing commas that editors allow in settings files."""
+    # Programs write the large files, in plain JSON, and json5 takes ten seconds for a megabyte.
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(text.strip() or "null", object_pairs_hook=_without_duplicates)
+    try:
+        return json5.loads(_ESCAPE.sub(_as_json_reads_it, text), object_pairs_hook=_without_duplicates)
+    except ConfigError:
+        raise
+    except ValueError as error:
+        hint = " Write each backslash in a path twice." if "\\" in text else ""
+        raise ConfigError(f"it is not valid JSON ({error}).{hint}") from error
+
+
+def _as_json_reads_it(escape: re.Match[str]) -> str:
+    """JSON5 would read "C:\\data" as "C:data", and an emoji's two escapes as two broken characters.
+
+    A stray backslash becomes a bare ``\\u``, which is an error in a string and harmless in a comment.
+    """
+    if escape["valid"]:
+        characters = json.loads(f'"{escape[0]}"')
+        return "".join(c if ord(c) > 0xFFFF else f"\\u{ord(c):04x}" for c in characters)
+    return escape["short"] or "\\u "
+
+
+def _without_duplicates(pairs: Any) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ConfigError(f"the key {key!r} is given twice, as {mapping[key]!r} and {value!r}. Keep one.")
+        mapping[key] = value
+    return mapping
 
 
 def parse_yaml(text: str) -> Any:
@@ -23,7 +61,7 @@ def parse_yaml(text: str) -> Any:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        where = quote_line(text, mark.line + 1) if mark else "YAML"
+        where = _quote_line(text, mark.line + 1) if mark else "YAML"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "\xa0" in text:
             hint += " The file holds non-breaking spaces, which YAML does not count as spaces."
@@ -31,6 +69,11 @@ def parse_yaml(text: str) -> Any:
     if len(documents) > 1:
         raise ConfigError(f"it holds {len(documents)} YAML documents, separated by '---'. Keep one.")
     return documents[0] if documents else None
+
+
+def _quote_line(text: str, number: int) -> str:
+    line = "".join(text.split("\n")[number - 1 : number]).strip()
+    return f"line {number} ({line[:80]!r})" if line else f"line {number}"
 
 
 class _Loader(yaml.SafeLoader):
