@@ -18,6 +18,8 @@ _MOVED = {
     "mm.auto_scale_hook": "openmmlab.auto_scale_hook",
     "mm.safe_resume_hook": "openmmlab.safe_resume_hook",
     "mm.zero": "building.zero",
+    "building.group_rules": "building.paramwise_rules",
+    "building.safeguards": "building.freezing",
 }
 
 

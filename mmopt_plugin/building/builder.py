@@ -9,13 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.constructors import CONSTRUCTORS, MyOptimizerConstructor, recipe_of
-from mmopt_plugin.building.group_rules import Assignment
-from mmopt_plugin.building.group_table import describe
+from mmopt_plugin.building.groups import ParamSettings, describe
 from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_names
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
+from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
 from mmopt_plugin.building.recipe import Recipe
-from mmopt_plugin.building.safeguards import unread_fields, warn_of_unread
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.values import as_dict
 
@@ -56,11 +54,11 @@ def build_with_table(
 
 def describe_built(optimizer: Optimizer, model: nn.Module, constructor_name: str) -> str:
     """Another project's constructor keeps its reasons to itself: report what it built."""
-    names = {id(located.parameter): located.name for located in locate_parameters(model)}
+    names = {id(param.parameter): param.name for param in locate_parameters(model)}
     reasons = {"lr": constructor_name}
     return describe(
         [
-            Assignment(
+            ParamSettings(
                 names.get(id(p), "?"), p, {key: group.get(key) for key in ("lr", "weight_decay")}, reasons
             )
             for group in optimizer.param_groups

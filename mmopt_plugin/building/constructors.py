@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import logging
+import sys
 from typing import Any, ClassVar
 
 from torch import nn
 
+from mmopt_plugin.building.optim_wrappers import (
+    WHOLE_MODEL,
+    entries_of,
+    is_entry,
+    module_at,
+    naming_entry,
+    wrap_optimizer,
+)
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.recipe import Recipe
-from mmopt_plugin.building.wrapper_entries import WHOLE_MODEL, entries_of, is_entry, module_at, naming_entry
-from mmopt_plugin.building.wrapper_settings import combine_wrappers, wrap_optimizer
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_dict
-
-logger = logging.getLogger(__name__)
+from mmopt_plugin.log import logger
 
 
 class Constructor:
@@ -29,7 +34,7 @@ class Constructor:
         first = as_dict("optimizer", optimizer_cfg)
         if is_entry(first) or any(map(is_entry, first.values())):  # mmengine's first argument, by position
             optim_wrapper_cfg = optimizer_cfg
-        # Both go by the path of the module that is optimized.
+        # Both dicts are keyed by the path of the module that is optimized.
         self.recipes: dict[str, Recipe] = {}
         self._wrapper_cfgs = {} if optim_wrapper_cfg is None else entries_of(optim_wrapper_cfg, paramwise_cfg)
         if optim_wrapper_cfg is None:
@@ -53,7 +58,9 @@ class Constructor:
                 logger.info("The optimizer of %s:", path)
             with naming_entry(path):
                 wrappers[path] = wrap_optimizer(recipe.build(module), self._wrapper_cfgs[path])
-        return wrappers[WHOLE_MODEL] if WHOLE_MODEL in wrappers else combine_wrappers(wrappers)
+        if WHOLE_MODEL in wrappers:
+            return wrappers[WHOLE_MODEL]
+        return sys.modules["mmengine.optim"].OptimWrapperDict(**wrappers)
 
 
 def recipe_of(preset: Constructor | type[Constructor], spec: OptimizerSpec, paramwise_cfg: Any) -> Recipe:

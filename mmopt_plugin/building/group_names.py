@@ -11,7 +11,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.hosts import ZERO, is_ours
+from mmopt_plugin.building.hosts import is_ours
+from mmopt_plugin.building.optimizer_names import ZERO
 
 
 def add_names(optimizer: Optimizer, name_of: dict[int, str]) -> None:

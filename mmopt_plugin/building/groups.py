@@ -1,15 +1,33 @@
-"""Turns each parameter's settings into an optimizer's parameter groups."""
+"""Turns each parameter's settings into an optimizer's parameter groups, and into a table for people."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
-from mmopt_plugin.building.group_rules import Assignment
+from mmopt_plugin import log
+
+_HEADER = ("tensors", "parameters", "lr", "decay", "set by", "for example")
+_EXAMPLES = 2
 
 
-def one_group_each(assignments: list[Assignment]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class ParamSettings:
+    """A parameter's settings, and for each one that is not the base value, the rule that set it."""
+
+    name: str
+    parameter: nn.Parameter
+    settings: dict[str, Any]
+    reasons: dict[str, str]
+
+
+def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
     """The layout of PixArt's and Sana's checkpoints, which count frozen parameters too."""
     groups = []
     for assignment in assignments:
@@ -18,17 +36,17 @@ def one_group_each(assignments: list[Assignment]) -> list[dict[str, Any]]:
     return groups
 
 
-def merged_groups(assignments: list[Assignment]) -> list[dict[str, Any]]:
+def merged_groups(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
     """One group for each distinct set of settings."""
     groups: dict[str, dict[str, Any]] = {}
     for assignment in assignments:
-        group = groups.setdefault(fingerprint(assignment.settings), {"params": [], **assignment.settings})
+        group = groups.setdefault(_as_key(assignment.settings), {"params": [], **assignment.settings})
         group["params"].append(assignment.parameter)
     return list(groups.values())
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
-    """Equal for equal settings, which need not be hashable."""
+def _as_key(settings: dict[str, Any]) -> str:
+    """A dict key that is equal for equal settings, whose values need not be hashable."""
     return repr([(key, _comparable(settings[key])) for key in sorted(settings)])
 
 
@@ -36,3 +54,54 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.tolist()
     return float(value) if type(value) is int else value
+
+
+def describe(assignments: list[ParamSettings], unread: Container[str] = ()) -> str:
+    """A table with one row for each set of parameters that got the same settings from the same rules."""
+    alike: dict[tuple[str, str], list[ParamSettings]] = defaultdict(list)
+    for assignment in assignments:
+        settings = _as_key(assignment.settings) if assignment.parameter.requires_grad else ""
+        alike[settings, _reason(assignment, unread)].append(assignment)
+
+    rows = [_HEADER, *(_row(members, reason) for (_, reason), members in alike.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = (str.rjust, str.rjust, *[str.ljust] * 4)
+    return "\n".join(
+        "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligns, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def log_groups(optimizer: Optimizer, table: str) -> None:
+    name, count = type(optimizer).__name__, len(optimizer.param_groups)
+    log.logger.info("%s with %d parameter group(s):\n%s", name, count, table)
+
+
+def _row(members: list[ParamSettings], reason: str) -> tuple[str, ...]:
+    first = members[0]
+    settings = first.settings if first.parameter.requires_grad else {}
+    examples = [member.name for member in members[:_EXAMPLES]] + ["..."] * (len(members) > _EXAMPLES)
+    return (
+        str(len(members)),
+        f"{sum(member.parameter.numel() for member in members):,}",
+        _number(settings.get("lr")),
+        _number(settings.get("weight_decay")),
+        reason,
+        ", ".join(examples),
+    )
+
+
+def _reason(assignment: ParamSettings, unread: Container[str]) -> str:
+    if not assignment.parameter.requires_grad:
+        return "frozen"
+    reasons = [
+        rule
+        if field in ("lr", "weight_decay")
+        else f"{rule} ({field}={assignment.settings[field]!r}{', not read' * (field in unread)})"
+        for field, rule in assignment.reasons.items()
+    ]
+    return ", ".join(dict.fromkeys(reasons)) or "base values"
+
+
+def _number(value: Any) -> str:
+    return "-" if value is None else f"{float(value):.6g}"

@@ -4,27 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import logging
 import sys
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.optimizers import OPTIMIZERS, catalogue
-from mmopt_plugin.patches import AUTO_REGISTERED
-
-logger = logging.getLogger(__name__)
+from mmopt_plugin.config.errors import ConfigError
 
 SCOPE = "mmopt_plugin"
-SCOPED_OPTIMIZERS: dict[str, type] = {name: OPTIMIZERS[name] for name in catalogue.SCOPED_ONLY}
-OWN_OPTIMIZERS: dict[str, type] = {
-    name: cls for name, cls in {**OPTIMIZERS, **catalogue.ALIASES}.items() if name not in SCOPED_OPTIMIZERS
-}
-with contextlib.suppress(ImportError):  # a checkout's optimizers must import with torch and NumPy alone
-    OWN_OPTIMIZERS["CAMEUpstream"] = importlib.import_module("came_pytorch").CAME
-ZERO = "ZeroRedundancyOptimizer"
 
 Host = Literal["mmengine", "mmcv"]
 Kind = Literal["optimizer", "constructor", "wrapper"]
@@ -71,60 +57,17 @@ def look_up(
     kind: Kind, name: str, preferred: Host | None, scope: str | None = None
 ) -> tuple[Any, Host] | None:
     """What the hosts' registries hold under a name, and which host that is."""
-    found = [(entry, host) for host in _loaded_hosts() if (entry := _get(host, kind, name, scope))]
-    # A plain dict belongs to neither host; there, a name that the user has claimed in either is theirs.
+    found = [(entry, host) for host in loaded_hosts() if (entry := _get(host, kind, name, scope))]
+    # The config's own host comes first. A plain dict has none, and then a user's class comes before ours.
     return min(found, key=lambda pair: (pair[1] != preferred, is_ours(pair[0])), default=None)
 
 
 def registered_names(kind: Kind) -> set[str]:
-    return {name for host in _loaded_hosts() for name in registry_of(host, kind).module_dict}
+    return {name for host in loaded_hosts() for name in registry_of(host, kind).module_dict}
 
 
-def find_optimizer(key: str, name: Any, host: Host | None = None, scope: str | None = None) -> Any:
-    """The class that a config means by ``name``. Ours and torch's are found with no host installed too."""
-    if not isinstance(name, str):
-        if not callable(name):
-            raise ConfigError(f"{key} must name an optimizer, such as 'CAMEWrapper', got {name!r}.")
-        return name
-
-    name = name.strip()
-    torch_optimizers = {
-        torch_name: cls
-        for torch_name, cls in vars(torch.optim).items()
-        if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
-    }
-    if found := look_up("optimizer", name, host, scope):
-        return found[0]
-    unscoped = name.removeprefix(f"{SCOPE}.")
-    ours = OWN_OPTIMIZERS if unscoped == name else OWN_OPTIMIZERS | SCOPED_OPTIMIZERS
-    if known := ours.get(unscoped) or torch_optimizers.get(name):
-        return known
-
-    if unscoped == "CAMEUpstream":
-        raise ConfigError(f"{key}: CAMEUpstream is came-pytorch's class, and that package is not installed.")
-
-    valid = {*ours, ZERO}
-    if unscoped == name:
-        valid |= {*torch_optimizers, *registered_names("optimizer")}
-    raise ConfigError(f"{key}: unknown optimizer {name!r}. {did_you_mean(unscoped, valid)}")
-
-
-def explain_taken_name(name: Any, cls: Any) -> None:
-    """Say so if a config got our class by a name that, without this package, means another in mmengine."""
-    if not isinstance(name, str) or not is_ours(cls) or "mmengine" not in _loaded_hosts():
-        return
-    name, entries = name.strip(), registry_of("mmengine", "optimizer").module_dict
-    others = [
-        f"for that of {package}, write {prefix + name!r}"
-        for package, (prefix, _) in AUTO_REGISTERED.items()
-        if prefix + name in entries
-    ]
-    if others:
-        logger.info("%r means the class of %s; %s.", name, SCOPE, "; ".join(others))
-
-
-def _loaded_hosts() -> list[Host]:
-    return [host for host, (filler, _, _) in _REGISTRIES.items() if sys.modules.get(filler)]
+def loaded_hosts() -> list[Host]:
+    return [host for host, (filled_by, _, _) in _REGISTRIES.items() if sys.modules.get(filled_by)]
 
 
 def _get(host: Host, kind: Kind, name: str, scope: str | None) -> Any:

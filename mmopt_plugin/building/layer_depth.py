@@ -11,12 +11,13 @@ from typing import Any
 
 from torch import nn
 
-from mmopt_plugin.building.model_walk import Located, join_path, unwrap, walk
+from mmopt_plugin.building.model_walk import ModelParam, join_path, unwrap, walk
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 
-Stack = dict[str, nn.Module]  # its blocks in order, by path
+Stack = dict[str, nn.Module]  # repeated blocks, such as a transformer's layers, in order and by path
 
-_MAIN_SHARE = 0.9  # of the weights in all stacks, for one of them to be the model's
+# A stack is the model's main one if it holds this share of the weights in all stacks.
+_MAIN_SHARE = 0.9
 # The order of definition misleads for these. diffusers defines PixArt's conditioning after the blocks
 # that it feeds, and a module's own parameters always come before its children's.
 _INPUTS = re.compile(
@@ -30,11 +31,11 @@ _CURE = (
 )
 
 
-def layer_depths(model: nn.Module, parameters: list[Located], holders: list[str]) -> list[tuple[int, int]]:
+def layer_depths(model: nn.Module, parameters: list[ModelParam], holders: list[str]) -> list[tuple[int, int]]:
     """Each parameter's ``(depth, count)``: by the blocks in ``holders``, by the model, or by its stack."""
     if not holders and (method := getattr(unwrap(model), "get_layer_depth", None)):
         with contextlib.suppress(NotImplementedError):  # mmpretrain's, if the backbone has no such method
-            return [_ask(method, located.name) for located in parameters]
+            return [_ask(method, param.name) for param in parameters]
     blocks = list(_named_stack(model, holders) if holders else _main_stack(model))
     return [(depth, len(blocks) + 2) for depth in _depths_around(blocks, parameters)]
 
@@ -46,17 +47,18 @@ def _ask(method: Callable[[str], Any], name: str) -> tuple[int, int]:
     raise ConfigError(f"The model's get_layer_depth({name!r}) must return (depth, count), got {answer!r}.")
 
 
-def _depths_around(blocks: list[str], parameters: list[Located]) -> Iterator[int]:
+def _depths_around(blocks: list[str], parameters: list[ModelParam]) -> Iterator[int]:
+    """Inputs lie at 0, the blocks from 1 up, and outputs on top. The rest joins the block before it."""
     depth_of = {path: index + 1 for index, path in enumerate(blocks)}
     ancestors = {prefix for path in blocks for prefix in _prefixes(path)}
     inside = [next(filter(None, map(depth_of.get, _prefixes(p.name))), None) for p in parameters]
     last = max((index for index, depth in enumerate(inside) if depth), default=-1)
     latest, top = 0, len(blocks) + 1
-    for index, (located, depth) in enumerate(zip(parameters, inside, strict=True)):
+    for index, (param, depth) in enumerate(zip(parameters, inside, strict=True)):
         if depth:
             yield (latest := depth)
             continue
-        branch = next(prefix for prefix in _prefixes(located.name) if prefix not in ancestors)
+        branch = next(prefix for prefix in _prefixes(param.name) if prefix not in ancestors)
         if _INPUTS.fullmatch(branch.rpartition(".")[2]):
             yield 0
         else:

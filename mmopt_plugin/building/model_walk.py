@@ -33,8 +33,8 @@ _ANY_NORM = re.compile(r"Norm(ali[sz]ation)?(?![a-z])")
 
 
 @dataclass(frozen=True)
-class Located:
-    """A parameter and where it lives."""
+class ModelParam:
+    """A parameter with its place in the model, which tells what kind of parameter it is."""
 
     parameter: nn.Parameter
     module_path: str
@@ -81,12 +81,12 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def locate_parameters(model: nn.Module) -> list[Located]:
+def locate_parameters(model: nn.Module) -> list[ModelParam]:
     """In the model's order; a tied weight once, under its first name."""
-    found: dict[int, Located] = {}
+    found: dict[int, ModelParam] = {}
     for path, module, parent in walk(model):
         for local_name, parameter in module.named_parameters(recurse=False):
-            found.setdefault(id(parameter), Located(parameter, path, local_name, module, parent))
+            found.setdefault(id(parameter), ModelParam(parameter, path, local_name, module, parent))
     return list(found.values())
 
 

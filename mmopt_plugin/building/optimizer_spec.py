@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.hosts import (
-    SCOPE,
-    ZERO,
-    Host,
-    explain_taken_name,
-    find_optimizer,
-    is_ours,
-    look_up,
-    package_of,
-)
+from mmopt_plugin import log
+from mmopt_plugin.building.hosts import SCOPE, Host, is_ours, look_up, package_of
+from mmopt_plugin.building.optimizer_names import ZERO, explain_taken_name, find_optimizer
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_bool, as_dict
+from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.patches import build_in_linear_time
 
 _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
@@ -38,16 +31,10 @@ _OFTEN_INHERITED = (
     "eta",
     "centered",
 )
-
-
-def inheritance_hint(error: Exception, arguments: Container[str]) -> str:
-    """A sentence to append, if the error is about an argument that a base config may have set."""
-    words = re.findall(r"\w+", str(error).partition("Valid:")[0])
-    name = next((word for word in words if word in _OFTEN_INHERITED and word in arguments), None)
-    return (
-        f" If {name!r} is inherited from a base config's optimizer, put _delete_=True in the dict of "
-        "'optimizer' itself, and restate lr and weight_decay there."
-    ) * (name is not None)
+# What the hosts' constructors note in a group for themselves, or have applied already.
+_BOOKKEEPING = frozenset(
+    ("params", "name", "param_name", "param_names", "group_name", "layer_id", "initial_lr")
+) | {"lr_mult", "decay_mult", "lr_scale"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +42,7 @@ class OptimizerSpec:
     cls: Any
     arguments: dict[str, Any]
     signature: Signature  # under ZeRO, that of the optimizer inside
-    asked_for: Any = None  # how the config named that one, where mmengine's names apply
+    asked_for: Any = None  # the config's name for it; None under mmcv, where we take nobody's name
 
     @classmethod
     def from_config(cls, optimizer_cfg: Any, host: Host | None) -> OptimizerSpec:
@@ -86,7 +73,7 @@ class OptimizerSpec:
             if package_of(inner_class) in ("torch", "came_pytorch"):
                 _check_lengths(inner_class, signature, arguments)
         except ConfigError as error:
-            raise ConfigError(f"{error}{inheritance_hint(error, given)}") from None
+            raise ConfigError(f"{error}{_inheritance_hint(signature, given)}") from None
         return cls(
             optimizer_class, {**zero_arguments, **arguments}, signature, None if host == "mmcv" else name
         )
@@ -117,10 +104,17 @@ class OptimizerSpec:
     def try_out(self) -> None:
         """Have a bad value named now, where someone else's constructor will build the optimizer later."""
         if package_of(self.cls) in (SCOPE, "torch", "came_pytorch") and self.cls.__name__ != ZERO:
-            self.build_sample({})
+            self._build_sample({})
 
-    def build_sample(self, fields: dict[str, Any]) -> Optimizer:
-        """With one frozen weight, so that it has nothing to say about the size of its state."""
+    def unread(self, fields: dict[str, Any]) -> set[str]:
+        """Those of a group's fields that would have no effect. No optimizer reads ``requires_grad``."""
+        spec = self.without_zero()
+        if fields and is_ours(spec.cls):
+            return unread_fields(spec._build_sample(fields))
+        return fields.keys() & {"requires_grad"}
+
+    def _build_sample(self, fields: dict[str, Any]) -> Optimizer:
+        """Its one weight is frozen, so that it gives no advice on the size of its state."""
         return self.build([{**fields, "params": [torch.zeros(2, 2)]}])
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
@@ -134,8 +128,36 @@ class OptimizerSpec:
         except (ValueError, TypeError, AssertionError, IndexError) as error:
             # Other people's messages do not always name the argument.
             given = "" if is_ours(self.cls) else f" (given {self.arguments})"
-            hint = inheritance_hint(error, self.arguments)
+            hint = _inheritance_hint(self.signature, self.arguments)
             raise ConfigError(f"optimizer: {self.name}: {error}{given}{hint}") from error
+
+
+def unread_fields(optimizer: Optimizer) -> set[str]:
+    """The keys in the groups of one of our optimizers that it never reads. Other classes don't tell."""
+    if (engine := engine_of(optimizer)) is None:
+        return set()
+    present = {key for group in optimizer.param_groups for key in group}
+    return present - optimizer.defaults.keys() - engine.algorithm.checks.keys() - _BOOKKEEPING
+
+
+def warn_of_unread(fields: Iterable[str], optimizer_name: str) -> None:
+    if fields := sorted(fields, key=str):
+        log.warn(
+            f"paramwise_cfg sets {', '.join(map(repr, fields))}, which {optimizer_name} does not read. "
+            "Unless a hook of yours reads that from the groups, it has no effect. It may come from a base "
+            "config that was written for another optimizer."
+        )
+
+
+def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -> None:
+    """AdamW takes CAME's three betas, as CAMEUpstream takes AdamW's two, and fails only at its first step."""
+    for name, value in arguments.items():
+        default = getattr(signature.parameters.get(name), "default", None)
+        if isinstance(default, tuple) and _length(value) != len(default):
+            raise ConfigError(
+                f"optimizer.{name}: {cls.__name__} takes {len(default)} values, as in {default}, "
+                f"got {value!r}."
+            )
 
 
 def _find_type(name: Any, host: Host | None, scope: str | None) -> Any:
@@ -150,12 +172,17 @@ def _find_type(name: Any, host: Host | None, scope: str | None) -> Any:
     return ZeroRedundancyOptimizer
 
 
-def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -> None:
-    """AdamW takes CAME's three betas, as CAMEUpstream takes AdamW's two, and fails only at its first step."""
-    for name, value in arguments.items():
-        default = getattr(signature.parameters.get(name), "default", None)
-        if isinstance(default, tuple) and not (isinstance(value, tuple) and len(value) == len(default)):
-            raise ConfigError(
-                f"optimizer.{name}: {cls.__name__} takes {len(default)} values, as in {default}, "
-                f"got {value!r}."
+def _inheritance_hint(signature: Signature, arguments: dict[str, Any]) -> str:
+    """A sentence for an error, if an argument that base configs often set does not suit this optimizer."""
+    for name in (name for name in _OFTEN_INHERITED if name in arguments):
+        parameter = signature.parameters.get(name)
+        if parameter is None or _length(parameter.default) != _length(arguments[name]):
+            return (
+                f" If {name!r} is inherited from a base config's optimizer, put _delete_=True in the dict of "
+                "'optimizer' itself, and restate lr and weight_decay there."
             )
+    return ""
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, list | tuple) else None

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmopt_plugin import log
-from mmopt_plugin.building.model_walk import Located
+from mmopt_plugin.building.model_walk import ModelParam
 from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_near_misses
-from mmopt_plugin.config.values import as_bool, as_choice, as_dict, as_float
+from mmopt_plugin.config.values import as_bool, as_choice, as_dict, as_float, as_texts
 
 MULTIPLIERS = (
     "norm_decay_mult",
@@ -40,17 +40,19 @@ ReadArguments = Callable[[str, dict[str, Any]], dict[str, Any]]
 
 @dataclass(frozen=True)
 class CustomKey:
+    """One entry of ``custom_keys``. ``multipliers`` scale base values, and ``values`` go in as they are."""
+
     key: str | tuple[str | None, str]
     module_path: str
     substring: str
     multipliers: dict[str, float]
     values: dict[str, Any]
 
-    def matches(self, located: Located) -> bool:
-        if self.module_path and f".{self.module_path}." not in f".{located.module_path}.":
+    def matches(self, param: ModelParam) -> bool:
+        if self.module_path and f".{self.module_path}." not in f".{param.module_path}.":
             return False
         # As in mmengine, a top-level parameter also answers to ".name".
-        return self.substring in f"{located.module_path}.{located.local_name}"
+        return self.substring in f"{param.module_path}.{param.local_name}"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def read_options(paramwise_cfg: Any, read_arguments: ReadArguments) -> Options:
     is_lenient = rules == "mmengine"
     for key in given:
         is_harmless = is_lenient and key not in _PROJECTS_OPTIONS
-        with _misspellings(is_harmless):
+        with _unknown_keys_warn(is_harmless):
             _check_known(key, is_harmless)
     entries = as_dict("paramwise_cfg.custom_keys", given.get("custom_keys"))
     rate, blocks = _read_layer_decay(given)
@@ -82,7 +84,7 @@ def read_options(paramwise_cfg: Any, read_arguments: ReadArguments) -> Options:
     keep_frozen = given["keep_frozen"] if given.get("keep_frozen") is not None else is_lenient and not given
     return Options(
         multipliers={
-            name: as_multiplier(f"paramwise_cfg.{name}", given[name])
+            name: as_float(f"paramwise_cfg.{name}", given[name], minimum=0)
             for name in MULTIPLIERS
             if given.get(name) is not None
         },
@@ -121,15 +123,8 @@ def converted_for_mmengine(paramwise_cfg: Any, read_arguments: ReadArguments) ->
     return {**options.multipliers, "custom_keys": custom_keys}
 
 
-def as_multiplier(key: str, value: Any) -> float:
-    multiplier = as_float(key, value)
-    if multiplier < 0:
-        raise ConfigError(f"{key} must not be negative, got {value!r}.")
-    return multiplier
-
-
 @contextlib.contextmanager
-def _misspellings(is_lenient: bool) -> Iterator[None]:
+def _unknown_keys_warn(is_lenient: bool) -> Iterator[None]:
     """Configs that run under mmengine hold keys that it never reads. Under its rules, so may ours."""
     try:
         yield
@@ -156,10 +151,7 @@ def _read_layer_decay(given: dict[str, Any]) -> tuple[float | None, list[str]]:
         if blocks:
             raise ConfigError("paramwise_cfg.layer_blocks has no effect without layer_decay_rate.")
         return None, []
-    rate = as_float("paramwise_cfg.layer_decay_rate", given["layer_decay_rate"])
-    if not 0 < rate <= 1:
-        raise ConfigError(f"paramwise_cfg.layer_decay_rate must be above 0 and at most 1, got {rate:g}.")
-    return rate, blocks
+    return as_float("paramwise_cfg.layer_decay_rate", given["layer_decay_rate"], above=0, maximum=1), blocks
 
 
 def _read_lars_exclude(value: Any) -> list[str]:
@@ -170,10 +162,7 @@ def _read_lars_exclude(value: Any) -> list[str]:
 
 
 def _as_names(where: str, value: Any) -> list[str]:
-    names = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-    if not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"{where} must be a name or a list of names, got {value!r}.")
-    return [name.strip() for name in names]
+    return [] if value is None else [name.strip() for name in as_texts(where, value)]
 
 
 def _read_custom_key(key: Any, entry: Any, read_arguments: ReadArguments, is_lenient: bool) -> CustomKey:
@@ -185,13 +174,13 @@ def _read_custom_key(key: Any, entry: Any, read_arguments: ReadArguments, is_len
     if "params" in values:
         raise ConfigError(f"{where}: 'params' cannot be set; the key chooses the parameters.")
     multipliers = {
-        field: as_multiplier(f"{where}.{name}", values.pop(name))
+        field: as_float(f"{where}.{name}", values.pop(name), minimum=0)
         for name, field in _MULTIPLIED_FIELD.items()
         if name in values
     }
     fields = {}
     for name, value in values.items():
-        with _misspellings(is_lenient):
+        with _unknown_keys_warn(is_lenient):
             _check_spelling(where, name, read_arguments)
             fields[name] = value
     return CustomKey(

@@ -8,17 +8,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mmopt_plugin.building import freezing, safeguards
+from mmopt_plugin.building import freezing
 from mmopt_plugin.building.group_names import add_names
-from mmopt_plugin.building.group_rules import Assignment, Rules
-from mmopt_plugin.building.group_table import describe, log_groups
-from mmopt_plugin.building.groups import merged_groups, one_group_each
-from mmopt_plugin.building.hosts import is_ours
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
+from mmopt_plugin.building.groups import ParamSettings, describe, log_groups, merged_groups, one_group_each
+from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
+from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.config.errors import ConfigError
 
 
 class Recipe:
+    """One optimizer's settings, parsed once. The keyword arguments are those of the constructor."""
+
     def __init__(
         self, spec: OptimizerSpec, paramwise_cfg: Any, *, merges_groups: bool, longest_key_wins: bool
     ) -> None:
@@ -33,7 +33,8 @@ class Recipe:
         self.merges_groups = merges_groups or spec.cls is torch.optim.LBFGS  # which allows one group only
         # A config of PixArt's or Sana's, which has no rules, was never meant for mmengine's constructor.
         self._may_come_from_mmengine = merges_groups or bool(paramwise_cfg)
-        self._freezes = self.rules.options.rules != "mmengine"  # which copies requires_grad, and trains on
+        # mmengine copies requires_grad=False into the group, and trains the parameter all the same.
+        self._freezes = self.rules.options.rules != "mmengine"
 
     def build(self, model: nn.Module) -> Optimizer:
         optimizer, table = self.build_with_table(model)
@@ -57,23 +58,21 @@ class Recipe:
             freezing.freeze_as_asked(members, optimizer)
 
         if left_out:
-            optimizer.register_step_pre_hook(safeguards.UnfreezingWatch(left_out))
+            optimizer.register_step_pre_hook(freezing.UnfreezingWatch(left_out))
         unread = self._unread_fields(members)
-        safeguards.warn_of_unread(unread, self.spec.without_zero().name)
+        warn_of_unread(unread, self.spec.without_zero().name)
         return optimizer, describe(assignments, unread)
 
-    def _unread_fields(self, assignments: list[Assignment]) -> set[str]:
+    def _unread_fields(self, assignments: list[ParamSettings]) -> set[str]:
         fields = {
             field: value
             for each in assignments
             for field, value in each.settings.items()
             if field not in self.rules.base and not (field == "requires_grad" and self._is_applied(each))
         }
-        spec = self.spec.without_zero()
-        if fields and is_ours(spec.cls):
-            return safeguards.unread_fields(spec.build_sample(fields))
-        return fields.keys() & {"requires_grad"}  # which no optimizer reads
+        return self.spec.unread(fields)
 
-    def _is_applied(self, assignment: Assignment) -> bool:
+    def _is_applied(self, assignment: ParamSettings) -> bool:
+        """Whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
         is_as_asked = assignment.parameter.requires_grad != freezing.is_asked_for(assignment)
         return is_as_asked or (self._freezes and freezing.is_asked_for(assignment))

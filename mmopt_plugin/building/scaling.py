@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import MutableMapping
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ from typing import Any
 
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
 from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
-
-logger = logging.getLogger(__name__)
+from mmopt_plugin.log import logger
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,7 @@ def _decode(data: bytes) -> tuple[str, str]:
         if encoding != "utf-8":
             raise
     # tokenize refuses a comment that is not UTF-8, even beside the "# coding:" line that explains it.
-    declared, _ = tokenize.detect_encoding(
-        io.BytesIO(data[:1000].decode("ascii", "ignore").encode()).readline
-    )
+    start = io.BytesIO(data[:1000].decode("ascii", "ignore").encode())
+    declared, _ = tokenize.detect_encoding(start.readline)
     encoding = "cp1252" if declared == "utf-8" else declared
     return data.decode(encoding), encoding

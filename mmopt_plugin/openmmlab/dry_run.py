@@ -17,10 +17,16 @@ from torch.optim import Optimizer
 from mmopt_plugin.building.builder import describe_built
 from mmopt_plugin.building.constructors import Constructor
 from mmopt_plugin.building.hosts import look_up
+from mmopt_plugin.building.optim_wrappers import (
+    WHOLE_MODEL,
+    is_entry,
+    module_at,
+    naming_entry,
+    read_wrapper_settings,
+    wrapper_class,
+)
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.scaling import ScalingRule
-from mmopt_plugin.building.wrapper_entries import WHOLE_MODEL, is_entry, module_at, naming_entry
-from mmopt_plugin.building.wrapper_settings import read_wrapper_settings, wrapper_class
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_int

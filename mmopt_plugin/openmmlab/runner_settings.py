@@ -9,13 +9,12 @@ from mmengine import Config
 from mmengine.device import get_device
 from mmengine.hooks import Hook
 
-from mmopt_plugin.building.hosts import SCOPE, find_optimizer, is_ours, package_of
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
+from mmopt_plugin.building.hosts import SCOPE, package_of
+from mmopt_plugin.building.optim_wrappers import is_entry, read_wrapper_settings
+from mmopt_plugin.building.optimizer_names import find_optimizer
+from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import converted_for_mmengine
-from mmopt_plugin.building.safeguards import unread_fields, warn_of_unread
 from mmopt_plugin.building.scaling import ScalingRule
-from mmopt_plugin.building.wrapper_entries import is_entry
-from mmopt_plugin.building.wrapper_settings import read_wrapper_settings
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature, from_text
 from mmopt_plugin.config.values import as_dict
@@ -82,10 +81,8 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
     spec.explain_name()
     if options := optim_wrapper.get("paramwise_cfg"):
         options.update(converted := converted_for_mmengine(options, spec.signature.read_group_fields))
-        fields = {name: value for entry in converted["custom_keys"].values() for name, value in entry.items()}
-        fields.pop("requires_grad", None)  # which has had a warning of its own
-        if fields and is_ours((inner := spec.without_zero()).cls):
-            warn_of_unread(unread_fields(inner.build_sample(fields)), inner.name)
+        unread = {field for entry in converted["custom_keys"].values() for field in spec.unread(entry)}
+        warn_of_unread(unread - {"requires_grad"}, spec.without_zero().name)  # that one has its own warning
     optim_wrapper["optimizer"].update(
         {key: spec.arguments[key] for key in spec.arguments if key != "optimizer_type"}
     )

@@ -11,7 +11,7 @@ from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
 
 from mmopt_plugin import log
-from mmopt_plugin.building.group_table import log_groups
+from mmopt_plugin.building.groups import log_groups
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.safety.processes import is_first_process

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor
 
-from mmopt_plugin.building.group_rules import Rules
 from mmopt_plugin.building.model_walk import locate_parameters
+from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.values import as_bool, as_dict
 from mmopt_plugin.trainer.config import TrainConfig

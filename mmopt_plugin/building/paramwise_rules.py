@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from mmopt_plugin import log
+from mmopt_plugin.building.groups import ParamSettings
 from mmopt_plugin.building.layer_depth import layer_depths
 from mmopt_plugin.building.model_walk import (
-    Located,
+    ModelParam,
     declared_lr_scales,
     declared_without_decay,
     locate_parameters,
 )
-from mmopt_plugin.building.paramwise_options import CustomKey, ReadArguments, as_multiplier, read_options
+from mmopt_plugin.building.paramwise_options import CustomKey, ReadArguments, read_options
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.values import as_float
 
 _MMENGINE_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A parameter's settings, and for each one that is not the base value, the rule that set it."""
-
-    name: str
-    parameter: nn.Parameter
-    settings: dict[str, Any]
-    reasons: dict[str, str]
 
 
 class Rules:
@@ -66,14 +57,14 @@ class Rules:
         if is_ignored and self._follows_mmengine:
             log.warn("paramwise_cfg.flat_decay_mult has no effect in mmengine: set optimizer.weight_decay.")
 
-    def assign(self, model: nn.Module, *, compare: bool = False) -> list[Assignment]:
+    def assign(self, model: nn.Module, *, compare: bool = False) -> list[ParamSettings]:
         """With ``compare``, and no choice of ``rules``, the log says where mmengine's settings differ."""
         parameters = locate_parameters(model)
         if self._follows_mmengine:
             assignments = list(map(self._assign_as_mmengine, parameters))
         else:
             exempt, lr_scales = declared_without_decay(model), self._lr_scales(model)
-            assignments = [self._assign(located, exempt, lr_scales) for located in parameters]
+            assignments = [self._assign(param, exempt, lr_scales) for param in parameters]
             if compare and self.options.rules is None:
                 _log_differences(assignments, list(map(self._assign_as_mmengine, parameters)))
         if (rate := self.options.layer_decay_rate) is not None:
@@ -86,41 +77,41 @@ class Rules:
         return assignments
 
     def _assign(
-        self, located: Located, exempt: set[int], lr_scales: dict[int, tuple[float, str]]
-    ) -> Assignment:
-        in_norm, in_offset = located.in_norm, located.under_deformable_conv
-        is_bias = located.is_bias and not in_norm
-        assignment = self._by_type(located, self.options.multipliers, in_norm, is_bias, in_offset)
-        if id(located.parameter) in exempt:
+        self, param: ModelParam, exempt: set[int], lr_scales: dict[int, tuple[float, str]]
+    ) -> ParamSettings:
+        in_norm, in_offset = param.in_norm, param.under_deformable_conv
+        is_bias = param.is_bias and not in_norm
+        assignment = self._by_type(param, self.options.multipliers, in_norm, is_bias, in_offset)
+        if id(param.parameter) in exempt:
             self._multiply(assignment, "weight_decay", 0.0, "zero_weight_decay")
-        if id(located.parameter) in lr_scales:
-            self._multiply(assignment, "lr", *lr_scales[id(located.parameter)])
+        if id(param.parameter) in lr_scales:
+            self._multiply(assignment, "lr", *lr_scales[id(param.parameter)])
         for custom in self.custom_keys:
-            if custom.matches(located):
+            if custom.matches(param):
                 self._apply_custom_key(assignment, custom)
         return assignment
 
-    def _assign_as_mmengine(self, located: Located) -> Assignment:
+    def _assign_as_mmengine(self, param: ModelParam) -> ParamSettings:
         """There, the longest matching key decides alone, and only torch's and mmcv's own layers count."""
         operators = sys.modules.get("mmcv.ops")
         deformable = tuple(getattr(operators, name, ()) for name in ("DeformConv2d", "ModulatedDeformConv2d"))
-        custom = next((custom for custom in self._longest_first if custom.matches(located)), None)
+        custom = next((custom for custom in self._longest_first if custom.matches(param)), None)
         assignment = self._by_type(
-            located,
+            param,
             {} if custom else self._mmengine_multipliers,
-            in_norm=isinstance(located.module, _MMENGINE_NORMS),
-            is_bias=located.local_name == "bias",
-            in_offset=isinstance(located.parent, deformable),
+            in_norm=isinstance(param.module, _MMENGINE_NORMS),
+            is_bias=param.local_name == "bias",
+            in_offset=isinstance(param.parent, deformable),
         )
         if custom:
             self._apply_custom_key(assignment, custom)
         return assignment
 
     def _by_type(
-        self, located: Located, multipliers: dict[str, float], in_norm: bool, is_bias: bool, in_offset: bool
-    ) -> Assignment:
-        assignment = Assignment(located.name, located.parameter, dict(self.base), {})
-        is_offset_conv = "conv_offset" in located.module_path and isinstance(located.module, nn.Conv2d)
+        self, param: ModelParam, multipliers: dict[str, float], in_norm: bool, is_bias: bool, in_offset: bool
+    ) -> ParamSettings:
+        assignment = ParamSettings(param.name, param.parameter, dict(self.base), {})
+        is_offset_conv = "conv_offset" in param.module_path and isinstance(param.module, nn.Conv2d)
         lr_rules = dict(
             dcn_offset_lr_mult=in_offset and is_offset_conv,
             bias_lr_mult=is_bias and not in_norm and not in_offset,
@@ -128,13 +119,13 @@ class Rules:
         decay_rules = dict(
             norm_decay_mult=in_norm,
             bias_decay_mult=is_bias and not in_offset,
-            dwconv_decay_mult=located.in_depthwise_conv,
-            flat_decay_mult=located.parameter.ndim == 1 and not in_offset,
+            dwconv_decay_mult=param.in_depthwise_conv,
+            flat_decay_mult=param.parameter.ndim == 1 and not in_offset,
         )
         for field, applies in (("lr", lr_rules), ("weight_decay", decay_rules)):
             if rule := next((rule for rule in applies if applies[rule] and rule in multipliers), None):
                 self._multiply(assignment, field, multipliers[rule], rule)
-        if any(_is_of_kind(located, kind) for kind in self.options.lars_exclude):
+        if any(_is_of_kind(param, kind) for kind in self.options.lars_exclude):
             assignment.settings["lars_exclude"], assignment.reasons["lars_exclude"] = True, "its type"
         return assignment
 
@@ -145,20 +136,20 @@ class Rules:
             scales.sort(key=lambda scale: len(scale.module_path + scale.word))
         chosen: dict[int, tuple[float, str]] = {}
         for scale in scales:
-            multiplier = as_multiplier(f"The multiplier in {scale.where}", scale.multiplier)
+            multiplier = as_float(f"The multiplier in {scale.where}", scale.multiplier, minimum=0)
             chosen.update(dict.fromkeys(scale.parameters, (multiplier, "lr_scale")))
             if not scale.parameters:
                 log.warn(f"{scale.where}: {scale.word!r} matches no parameter.")
         return chosen
 
-    def _apply_custom_key(self, assignment: Assignment, custom: CustomKey) -> None:
+    def _apply_custom_key(self, assignment: ParamSettings, custom: CustomKey) -> None:
         reason = f"custom_keys[{custom.key!r}]"
         for field, multiplier in custom.multipliers.items():
             self._multiply(assignment, field, multiplier, reason)
         assignment.settings.update(custom.values)
         assignment.reasons.update(dict.fromkeys(custom.values, reason))
 
-    def _multiply(self, assignment: Assignment, field: str, multiplier: float, reason: str) -> None:
+    def _multiply(self, assignment: ParamSettings, field: str, multiplier: float, reason: str) -> None:
         if field in self.base:
             assignment.settings[field] = self.base[field] * multiplier
             assignment.reasons[field] = reason
@@ -167,11 +158,11 @@ class Rules:
             raise ConfigError(f"{rule} multiplies the learning rate: set optimizer.lr.")
 
 
-def _is_of_kind(located: Located, kind: str) -> bool:
-    return located.in_norm if kind == "norm" else located.is_bias
+def _is_of_kind(param: ModelParam, kind: str) -> bool:
+    return param.in_norm if kind == "norm" else param.is_bias
 
 
-def _log_differences(ours: list[Assignment], theirs: list[Assignment]) -> None:
+def _log_differences(ours: list[ParamSettings], theirs: list[ParamSettings]) -> None:
     trained = [pair for pair in zip(ours, theirs, strict=True) if pair[0].parameter.requires_grad]
     differing = [(here, there) for here, there in trained if here.settings != there.settings]
     if differing:
@@ -185,7 +176,7 @@ def _log_differences(ours: list[Assignment], theirs: list[Assignment]) -> None:
         )
 
 
-def _decay_lr(assignment: Assignment, rate: float, depth: int, count: int) -> None:
+def _decay_lr(assignment: ParamSettings, rate: float, depth: int, count: int) -> None:
     if "lr" not in assignment.settings:
         raise ConfigError("paramwise_cfg.layer_decay_rate multiplies the learning rate: set optimizer.lr.")
     assignment.settings["lr"] = assignment.settings["lr"] * rate ** (count - 1 - depth)

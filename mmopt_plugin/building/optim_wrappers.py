@@ -1,31 +1,90 @@
-"""Builds mmengine's ``OptimWrapper`` from settings as people write them."""
+"""Reads mmengine's ``optim_wrapper``, and builds its wrappers.
+
+An entry is the settings of one wrapper, with its optimizer. ``optim_wrapper`` is one entry for the whole
+model, or holds one for each child of the model.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-import sys
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.hosts import registry_of
-from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_unknown
+from mmopt_plugin.building.model_walk import walk
+from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
 
+WHOLE_MODEL = ""
+_KEEP_THEIRS = "Keep the project's own constructor: it works with our optimizers too."
 _CLIP_ARGUMENTS = {
     "norm": ("max_norm", "norm_type", "error_if_nonfinite", "foreach"),
     "value": ("clip_value", "foreach"),
 }
 
 
+def is_entry(value: Any) -> bool:
+    return isinstance(value, Mapping) and "optimizer" in value
+
+
+def entries_of(optim_wrapper_cfg: Any, paramwise_cfg: Any) -> dict[str, dict[str, Any]]:
+    """Copies of each optimizer's settings, by its module's path. A lone one is for ``WHOLE_MODEL``."""
+    given = as_dict("optim_wrapper", optim_wrapper_cfg)
+    entries = {name: as_dict(name, value) for name, value in given.items() if is_entry(value)}
+    if any(settings.get("modules") is not None for settings in (given, *entries.values())):
+        raise ConfigError(f"optim_wrapper: 'modules' is for mmagic's own constructor. {_KEEP_THEIRS}")
+    if not entries:
+        if "optimizer" not in given:
+            for keys in (given, *(value for value in given.values() if isinstance(value, Mapping))):
+                reject_near_misses("optim_wrapper", keys, ["optimizer"])
+            raise ConfigError("optim_wrapper.optimizer is missing.")
+        return {WHOLE_MODEL: {**given, "paramwise_cfg": paramwise_cfg}}
+
+    # None is how a config switches off an entry of its base.
+    beside = {**given, "paramwise_cfg": paramwise_cfg or None, "_scope_": None}
+    if stray := [key for key, value in beside.items() if value is not None and key not in entries]:
+        raise ConfigError(
+            f"optim_wrapper has an optimizer for each of {list(entries)}, so {stray[0]!r} belongs inside one "
+            "of those, or is an entry without 'optimizer'. If it is inherited from a base config, set it "
+            f"to None. Or is it meant for another constructor? {_KEEP_THEIRS}"
+        )
+    return entries
+
+
+def module_at(model: nn.Module, path: str) -> nn.Module:
+    if path == WHOLE_MODEL:
+        return model
+    modules = {name: module for name, module, _ in walk(model)}
+    if path not in modules:
+        if not re.fullmatch(r"[\w.]+", path):
+            raise ConfigError(f"optim_wrapper: {path!r} is a pattern, not a module's path. {_KEEP_THEIRS}")
+        children = [name for name in modules if name and name.count(".") == path.count(".")]
+        raise ConfigError(
+            f"optim_wrapper.{path}: the model has no such module. {did_you_mean(path, children)} "
+            "If the entry is inherited from a base config, set it to None."
+        )
+    return modules[path]
+
+
+@contextlib.contextmanager
+def naming_entry(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if path == WHOLE_MODEL:
+            raise
+        raise ConfigError(f"In optim_wrapper.{path}: {error}") from error
+
+
 def wrap_optimizer(optimizer: Optimizer, wrapper_cfg: dict[str, Any]) -> Any:
     settings = read_wrapper_settings(wrapper_cfg)
     return registry_of("mmengine", "wrapper").build(settings, default_args=dict(optimizer=optimizer))
-
-
-def combine_wrappers(wrappers: dict[str, Any]) -> Any:
-    return sys.modules["mmengine.optim"].OptimWrapperDict(**wrappers)
 
 
 def wrapper_class(wrapper_cfg: dict[str, Any]) -> Any:
