@@ -1,11 +1,14 @@
 """Private. Every change that we make to another library, each with the feature that needs it.
 
 None is there to catch a mistake or to reword an error. Besides the functions below, these stay beside the
-code that they serve, since each changes one object that we were handed or have made:
+code that they serve, since each changes one object, or lasts for one step:
 
 - ``runner.save_checkpoint`` and ``CheckpointHook.file_backend``, by ``SafeResumeHook``. mmengine writes a
   checkpoint in place, removes the older one first, and calls no hook on all ranks for ZeRO to gather in.
 - ``runner.train_loop.run_iter``, when a run resumes within an epoch. The loop can only start at batch 0.
+- ``state_dict`` and ``load_state_dict`` of an optimizer that runs no hooks, such as bitsandbytes', in
+  ``building/group_names.py``. Sana's group names must survive a load, and stay out of checkpoints.
+- The handlers of SIGINT and SIGTERM during a step, in ``engine/signals.py``. Half a step cannot be resumed.
 - A Numba function's ``_cache``, in ``backends/cpu``. Numba's own cache would load a damaged file.
 """
 

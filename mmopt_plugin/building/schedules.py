@@ -43,7 +43,9 @@ def lr_factor(name: str, args: Any, total_steps: int, lr_scale_ratio: float) -> 
     elif name == "cosine":
         decay_end, final = total_steps, 0.0
     else:
-        share = as_float("lr_schedule_args.num_decay", args.get("num_decay", 0.667), minimum=0, maximum=1)
+        share = as_float("lr_schedule_args.num_decay", args.get("num_decay", 0.667))
+        if not 0 <= share <= 1:
+            raise ConfigError(f"lr_schedule_args.num_decay is a share of the run, 0 to 1, got {share}.")
         ratio = as_float("lr_scale_ratio", lr_scale_ratio)
         if ratio < 1:
             raise ConfigError(

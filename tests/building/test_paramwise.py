@@ -263,7 +263,7 @@ def test_a_key_that_matches_nothing_is_named(caplog):
         (dict(custom_keys={"bias": 0.1}), r"custom_keys\['bias'\] must be a dict"),
         (dict(custom_keys={0: dict(lr_mult=2)}), "must be a string"),
         (dict(custom_keys=["bias"]), "custom_keys must be a dict"),
-        (dict(bias_lr_mult=-1), "bias_lr_mult must not be negative"),
+        (dict(bias_lr_mult=-1), "bias_lr_mult must be at least 0"),
     ],
 )
 def test_mistakes_are_named(paramwise_cfg, message):
