@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import MutableMapping, Sequence
+from contextlib import nullcontext
 from itertools import chain, compress
 from types import NoneType
 from typing import Any
@@ -27,6 +28,8 @@ from mmopt_plugin.engine.signals import HeldSignals
 from mmopt_plugin.state.rounding import parameter_key
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.state.storage import conformed, with_memory
+
+_ONE_TILE = 1 << 17  # elements that the CPU back end steps in one call, which no Python handler can interrupt
 
 States = MutableMapping[Tensor, dict[str, Any]]
 
@@ -77,7 +80,12 @@ class Engine:
     def step_some(self, params: list[Tensor], groups: Sequence[Group], states: States) -> None:
         """Step these parameters, which have gradients, without looking at the others."""
         self._refuse_graph_capture()
-        with self._lock, HeldSignals(), torch.no_grad():
+        # Holding signals takes a third as long as stepping one small weight, which needs no holding.
+        info = self._infos.get(id(params[0])) if len(params) == 1 else None
+        is_one_call = (
+            info and info.backend == "cpu" and info.shard.mesh is None and info.param.numel() <= _ONE_TILE
+        )
+        with self._lock, nullcontext() if is_one_call else HeldSignals(), torch.no_grad():
             infos, grads, settings, lrs = [], [], [], []
             for param in params:
                 number, _, index = self.place_of(param, groups)

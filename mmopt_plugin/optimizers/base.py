@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
+from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine import exporting, loading, notices, state_size, validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 from mmopt_plugin.engine.engine import Engine
@@ -159,7 +160,7 @@ class FusedOptimizer(Optimizer):
                 with outside_inference_mode():
                     groups, converted = loading.read(self._algorithm, self.param_groups, saved, self._respell)
             except ValueError as error:
-                raise ValueError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
+                raise ConfigError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
             states.update(converted)
             saved_groups.extend(saved["param_groups"])
             return {"state": {}, "param_groups": groups}
