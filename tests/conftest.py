@@ -1,7 +1,9 @@
+import collections
 import dataclasses
 import gc
 import importlib.util
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-cuda", action="store_true", help="run the gpu tests on simulated devices")
+    parser.addoption("--spread", type=int, metavar="N", help="run N cases of each test of compiled kernels")
 
 
 def pytest_configure(config):
@@ -30,6 +33,31 @@ def pytest_ignore_collect(collection_path, config):
         needs_only_torch = collection_path.name in ("optimizers", "engine", "backends", "state", "check")
         return None if needs_only_torch or importlib.util.find_spec("diffusers") else True
     return None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each variant of a kernel takes seconds to compile, so ``--spread`` draws a fixed sample of cases.
+
+    The tests of ``check`` stay whole, so every class is compiled, and so do those of the trainer.
+    """
+    if config.option.spread is None:
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        function, _, case = item.nodeid.partition("[")
+        if item.path.parent.name in ("optimizers", "engine", "backends", "state") and "reference" not in case:
+            cases[function].append(item)
+    left_out = set()
+    for function, group in cases.items():
+        random.Random(function).shuffle(group)
+        left_out.update(group[config.option.spread :])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report what is frozen as leaked
 
 
 def pytest_runtest_setup(item):

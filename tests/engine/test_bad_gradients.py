@@ -24,7 +24,12 @@ def step_and_wait_for_the_warning(run):
         run.optimizer.step()
         if run.params[0].is_cuda:  # there the count arrives with a later step
             torch.cuda.synchronize()
-            run.optimizer._nonfinite.record([], "")
+            grads = [param.grad for param in run.params]
+            run.optimizer.zero_grad()
+            for _ in range(2):  # steps without gradients, which change nothing
+                run.optimizer.step()
+            for param, grad in zip(run.params, grads, strict=True):
+                param.grad = grad
 
 
 @every_case
