@@ -3,8 +3,8 @@
 import pytest
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import OPTIMIZERS, DefaultScope
-from support import toy
-from support.processes import outcomes_of
+from support import import_orders, toy
+from support.processes import Workers
 from torch import nn
 
 import mmopt_plugin
@@ -32,13 +32,14 @@ SCENARIOS += WITH_MMCV_1 * is_installed("mmcv")
 
 
 @pytest.fixture(scope="module")
-def outcomes():
-    return outcomes_of("import_orders.py", SCENARIOS)
+def fresh_interpreter():
+    with Workers(method="spawn") as worker:
+        yield worker
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_an_order_of_imports(scenario, outcomes):
-    assert outcomes[scenario] == "passed", outcomes[scenario]
+def test_an_order_of_imports(scenario, fresh_interpreter):
+    assert fresh_interpreter.run(import_orders.in_a_fork, scenario) == [None]
 
 
 def test_another_projects_registry_keeps_its_own_names():

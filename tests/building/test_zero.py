@@ -1,18 +1,50 @@
-"""ZeRO-1 on two ranks. What they check is in zero_ranks.py."""
+"""ZeRO-1 on two real ranks. What each of them checks is in support/zero_ranks.py."""
 
 import pytest
-from support.processes import outcomes_of
+import torch
+from support import zero_ranks as on_rank
+from support.processes import Ranks
+from support.zero_ranks import EXACT
 
+from mmopt_plugin import build_optimizer
+from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.optimizers import OPTIMIZERS
-
-SCENARIOS = [*OPTIMIZERS, "accelerate", "runner"]
 
 
 @pytest.fixture(scope="module")
-def outcomes():
-    return outcomes_of("zero_ranks.py", SCENARIOS)
+def ranks():
+    with Ranks(2) as ranks:
+        yield ranks
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_two_ranks_step_and_resume_as_one(scenario, outcomes):
-    assert outcomes[scenario] == "passed", outcomes[scenario]
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_two_ranks_step_and_resume_as_one(name, ranks):
+    for dtype in (torch.float32, torch.bfloat16):  # compile once, not on every rank
+        model = on_rank.network(dtype)
+        on_rank.advance(model, build_optimizer(model, on_rank.config(name, False, "cpu")), [0])
+    assert ranks.run(on_rank.check_class, name) == [None, None]
+
+
+def test_accelerate_saves_and_resumes(tmp_path):
+    with Ranks(2) as ranks:
+        assert ranks.run(on_rank.check_accelerate, tmp_path) == [None, None]
+
+
+def test_a_runner_resumes_on_as_many_ranks_or_fewer(tmp_path):
+    start = tmp_path / "whole/epoch_1.pth"
+    for size, name, checkpoint in [
+        (2, "whole", None),
+        (2, "resumed on 2", start),
+        (1, "resumed on 1", start),
+    ]:
+        with Ranks(size, in_a_group=False) as ranks:
+            ranks.run(on_rank.runner, tmp_path / name, checkpoint)
+
+    whole, same, fewer = (
+        load_checkpoint(tmp_path / name / "epoch_3.pth") for name in ("whole", "resumed on 2", "resumed on 1")
+    )
+    assert whole["optimizer"]["param_groups"][0]["lr"] == 0.02  # both processes are counted
+    assert len(whole["optimizer"]["state"]) == len(whole["state_dict"])
+    for resumed, tolerance in ((same, EXACT), (fewer, {})):
+        torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], **tolerance)
+        torch.testing.assert_close(resumed["optimizer"]["state"], whole["optimizer"]["state"], **tolerance)

@@ -1,15 +1,13 @@
 """Input past a limit gets a quick refusal, and no small file gets anything but a result or a ConfigError."""
 
-import contextlib
 import json
-import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from support.faults import capped
 
 from mmopt_plugin import ConfigError
 from mmopt_plugin.config import limits
@@ -18,28 +16,6 @@ from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, read_table
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
 
 HEADER = "file_name,text\n"
-
-
-@contextlib.contextmanager
-def capped(megabytes=600, cpu_seconds=30):
-    """Caps on top of what the process has used. CPU time, unlike the clock, ignores a busy machine."""
-    if sys.platform != "linux":
-        pytest.skip("only Linux enforces a cap on memory")
-    import resource
-    import signal
-
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    handler = signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"no answer in {cpu_seconds} s"))
-    resource.setrlimit(
-        resource.RLIMIT_AS, (psutil.Process().memory_info().vms + megabytes * 10**6, before[1])
-    )
-    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, handler)
-        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def read(path):

@@ -1,26 +1,20 @@
 """A Runner config's run outlives signals, rivals, kills, damage and a full disk."""
 
 import json
-import os
 import shutil
 import signal
 
 import pytest
 import torch
 from mmengine import Config
-from mmengine.evaluator import BaseMetric
-from mmengine.hooks import Hook
-from mmengine.registry import HOOKS, METRICS, MODELS
 from support import toy
 from support.faults import (
-    finished,
-    limit_files,
     limits_undone,
     mishap,
-    started,
     usual_signals,  # noqa: F401 (an autouse fixture)
     zero_inside_a_tensor,
 )
+from support.processes import finished, started
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.openmmlab.safe_load import load_checkpoint
@@ -28,40 +22,6 @@ from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.safety.stopping import Stopped
 
 SAFE = dict(type="SafeResumeHook")
-
-
-@MODELS.register_module(force=True)
-class NoisyRegressor(toy.ToyRegressor):
-    def forward(self, x, y, mode="loss"):
-        return super().forward(torch.dropout(x, 0.2, True), y) if mode == "loss" else [0] * len(x)
-
-
-@METRICS.register_module(force=True)
-class EverBetter(BaseMetric):
-    default_prefix, calls = "toy", 0
-
-    def process(self, data_batch, data_samples):
-        self.results.extend(data_samples)
-
-    def compute_metrics(self, results):
-        self.calls += 1
-        return dict(score=self.calls)
-
-
-@HOOKS.register_module(force=True)
-class FailingSave(Hook):
-    """The system refuses the second write of such a checkpoint part way, or kills the process there."""
-
-    def __init__(self, best=False, kill=False):
-        self.best, self.kill, self.saves = best, kill, 0
-
-    def before_save_checkpoint(self, runner, checkpoint):
-        self.saves += ("optimizer" not in checkpoint) == self.best
-        if self.saves == 2:
-            checkpoint["ballast"] = torch.ones(10**6)
-            if self.kill:
-                signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-            limit_files(10**6)
 
 
 def settings(work_dir, *hooks, by_epoch=True, keep=-1, **others):
@@ -91,7 +51,7 @@ def run(config, resume=False):
 
 
 def as_arguments(config, path):
-    config["custom_imports"] = dict(imports=["openmmlab.test_interruptions"])
+    config["custom_imports"] = dict(imports=["support.toy", "support.faults"])
     path.write_text(json.dumps(config))
     return ["--cfg", path]
 
@@ -210,7 +170,7 @@ def test_a_rival_is_refused_while_a_run_lives_and_not_once_it_is_killed(tmp_path
     paused = settings(tmp_path / "run", mishap(2, "SIGSTOP", whom="group"))
     paused["train_dataloader"]["num_workers"] = 1
     with started(as_arguments(paused, tmp_path / "c.json")) as first:
-        assert os.WIFSTOPPED(os.waitpid(first.pid, os.WUNTRACED)[1])
+        first.wait_until_paused()
         for resume in (False, True):
             with pytest.raises(ConfigError, match="another run is using"):
                 run(settings(tmp_path / "run"), resume=resume)
@@ -225,7 +185,7 @@ def test_a_rival_is_refused_while_a_run_lives_and_not_once_it_is_killed(tmp_path
 def test_a_signal_to_the_data_workers_too(tmp_path, name):
     config = settings(tmp_path / "run", mishap(1, name, whom="group"), by_epoch=False)
     config["train_dataloader"].update(num_workers=1, prefetch_factor=1)
-    status, output = finished(as_arguments(config, tmp_path / "c.json"))
+    status, output = finished(as_arguments(config, tmp_path / "c.json"), fresh=True)
     assert status == 128 + signal.Signals[name] and "Traceback" not in output, output
     assert names(tmp_path / "run") == ["iter_3.pth"]
 
@@ -235,7 +195,7 @@ def test_all_ranks_stop_for_a_signal_to_one_and_zero_is_gathered(tmp_path):
     def torchrun(name, *hooks):
         zero = dict(type="ZeroRedundancyOptimizer", optimizer_type="AdamW", lr=0.01)
         config = settings(tmp_path / name, *hooks, size=64, optim_wrapper=dict(optimizer=zero))
-        return finished([*as_arguments(config, tmp_path / "c.json"), "--resume"], processes=2)
+        return finished([*as_arguments(config, tmp_path / "c.json"), "--resume"], processes=2, fresh=True)
 
     assert torchrun("whole")[0] == 0
     _, output = torchrun("cut", mishap(6, "SIGTERM", rank=1))

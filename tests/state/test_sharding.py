@@ -16,7 +16,7 @@ from support.optimizer_cases import (
     every_distinct_case,
     weights,
 )
-from support.ranks import Ranks
+from support.processes import Ranks
 
 from tools.model_shapes import shapes_of
 from tools.sharding_costs import cost_per_rank

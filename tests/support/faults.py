@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-
-ROOT = Path(__file__).parents[2]
 
 
 @HOOKS.register_module(force=True)
@@ -40,6 +39,22 @@ class Mishap(Hook):
                     file.write(bytes(4096))
 
 
+@HOOKS.register_module(force=True)
+class FailingSave(Hook):
+    """The system refuses the second write of such a checkpoint part way, or kills the process there."""
+
+    def __init__(self, best=False, kill=False):
+        self.best, self.kill, self.saves = best, kill, 0
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        self.saves += ("optimizer" not in checkpoint) == self.best
+        if self.saves == 2:
+            checkpoint["ballast"] = torch.ones(10**6)
+            if self.kill:
+                signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            limit_files(10**6)
+
+
 def mishap(at, *signals, **others):
     return dict(type="Mishap", at=at, signals=list(signals), **others)
 
@@ -55,6 +70,25 @@ def limits_undone():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def capped(megabytes=600, cpu_seconds=30):
+    """Caps on top of what the process has used. CPU time, unlike the clock, ignores a busy machine."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux enforces a cap on memory")
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    handler = signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"no answer in {cpu_seconds} s"))
+    resource.setrlimit(
+        resource.RLIMIT_AS, (psutil.Process().memory_info().vms + megabytes * 10**6, before[1])
+    )
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.fixture(autouse=True)
@@ -75,38 +109,6 @@ def zero_inside_a_tensor(path, count=4096):
     start = whole.index(content, largest.header_offset)
     assert any(content[:count])
     path.write_bytes(whole[:start] + bytes(count) + whole[start + count :])
-
-
-@contextlib.contextmanager
-def started(arguments, processes=None, before=()):
-    """``tools/train.py`` in a process group of its own, of which nothing outlives the block."""
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*before, sys.executable, *(torchrun if processes else []), ROOT / "tools/train.py", *arguments]
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    with subprocess.Popen(
-        list(map(str, command)),
-        env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            if processes and process.poll() is None:  # only torchrun can reach its workers
-                process.terminate()
-                process.wait()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def finished(arguments, **options):
-    """The exit status and the output."""
-    with started(arguments, **options) as process:
-        output, _ = process.communicate(timeout=600)
-    return process.returncode, output
 
 
 def on_a_small_disk(folder, size, copy):

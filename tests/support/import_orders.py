@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import io
 import logging
-import multiprocessing
 import sys
 import tempfile
 import warnings
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from support.processes import outcome_of, report
+from support.processes import Workers
 
 TAKEN = ("Lion", "Lion8bit", "LARS", "LARS8bit", "LARS32bit", "PytorchLARS")
 
@@ -229,9 +228,5 @@ def import_what_the_hosts_will():
 def in_a_fork(name):
     if name != "no_host":
         import_what_the_hosts_will()
-    with multiprocessing.get_context("fork").Pool(1) as fork:
-        return fork.apply(outcome_of, [globals()[name]])
-
-
-if __name__ == "__main__":
-    report(in_a_fork)
+    with Workers(method="fork") as fork:
+        fork.run(globals()[name])

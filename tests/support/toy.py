@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from mmengine import Config, registry
+from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
@@ -33,6 +34,24 @@ class ToyRegressor(BaseModel):
 
     def forward(self, x, y, mode="loss"):
         return dict(loss=nn.functional.mse_loss(self.head(self.backbone(x)), y))
+
+
+@registry.MODELS.register_module()
+class NoisyRegressor(ToyRegressor):
+    def forward(self, x, y, mode="loss"):
+        return super().forward(torch.dropout(x, 0.2, True), y) if mode == "loss" else [0] * len(x)
+
+
+@registry.METRICS.register_module()
+class EverBetter(BaseMetric):
+    default_prefix, calls = "toy", 0
+
+    def process(self, data_batch, data_samples):
+        self.results.extend(data_samples)
+
+    def compute_metrics(self, results):
+        self.calls += 1
+        return dict(score=self.calls)
 
 
 @registry.DATASETS.register_module()

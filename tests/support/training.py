@@ -1,24 +1,21 @@
 """Runs the trainer as its users do, and reads what it leaves."""
 
 import json
-import os
-import runpy
+import re
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.distributed.run
 from safetensors.torch import load_file
 
 from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.tasks import digits
-from support.forks import forks
 from support.mmengine_globals import isolation
+from support.processes import Process, train_py
 
 ROOT = Path(__file__).parents[2]
+(DEMO,) = re.findall(r"tools/train\.py --cfg (\S+) --work-dir \S+\n", (ROOT / "Makefile").read_text())
 DIGITS = "digits/sana_came8bit.py"
 # Dropout, caption dropout, EMA, accumulation and a falling lr: everything that a resume could lose.
 SHORT = {
@@ -74,36 +71,16 @@ def refusal(capsys, work_dir, options=None, *flags, cfg=DIGITS):
 
 
 @few_samples()
-def _run_script(command, processes, threads, output):
-    with open(output, "a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+def _train_py(arguments, processes, threads):
     torch.set_num_threads(threads)
-    if processes:
-        torchrun = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-        torchrun += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
-        torch.distributed.run.main([*torchrun, *command])
-    else:
-        sys.argv = command
-        runpy.run_path(command[0], run_name="__main__")
+    train_py(arguments, processes)
 
 
-def launch(work_dir, options=None, *flags, cfg=DIGITS, processes=None, timeout=400):
-    """Train in real processes. A hang fails the test, and leaves none of them behind.
-
-    They are forks. For a fresh interpreter, see ``faults.started``.
-    """
-    command = [str(ROOT / "tools/train.py"), *arguments(work_dir, options, *flags, cfg=cfg)]
-    with tempfile.NamedTemporaryFile("r") as output:
-        threads = 1 if processes else torch.get_num_threads()
-        process = forks.Process(target=_run_script, args=(command, processes, threads, output.name))
-        process.start()
-        try:
-            process.join(timeout)
-            assert process.exitcode is not None, f"It hung:\n{output.read()[-4000:]}"
-        finally:
-            process.terminate()  # which torchrun passes on to its workers
-        return subprocess.CompletedProcess(command, process.exitcode, output.read())
+def launch(work_dir, options=None, *flags, cfg=DIGITS, processes=None):
+    """``train`` in real processes."""
+    command = arguments(work_dir, options, *flags, cfg=cfg)
+    with Process(_train_py, command, processes, torch.get_num_threads()) as process:
+        return subprocess.CompletedProcess(command, *process.wait())
 
 
 def summary(work_dir):

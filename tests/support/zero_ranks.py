@@ -1,14 +1,8 @@
-"""ZeRO-1 on real gloo processes. The imports happen once, and each rank is a fork."""
+"""What each rank does in the tests of ZeRO-1."""
 
 import copy
-import datetime
-import faulthandler
 import io
-import logging
 import os
-import socket
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,14 +12,11 @@ from mmengine import Config
 from torch import nn
 
 from mmopt_plugin import build_optimizer
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
-from mmopt_plugin.openmmlab.stock_runner import leave_process_group, run_stock_config
+from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.optimizers import OPTIMIZERS
 from support import toy
-from support.processes import outcome_of, report
 
 EXACT = dict(rtol=0, atol=0)
-RANK_TIMEOUT = 150
 
 
 def network(dtype=torch.float32):
@@ -121,12 +112,6 @@ def check_class(name):
     check_torchs_own_class(name)
 
 
-def in_a_group(check, *arguments):
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    check(*arguments)
-    leave_process_group()
-
-
 def runner(folder, resume_from=None):
     zero = dict(type="ZeroRedundancyOptimizer", optimizer_type="Lion", lr=0.01, backend="reference")
     settings = toy.settings(
@@ -138,50 +123,3 @@ def runner(folder, resume_from=None):
         **(dict(resume=True, load_from=str(resume_from)) if resume_from else {}),
     )
     run_stock_config(Config(settings, format_python_code=False), resume=False, dry_run=False)
-
-
-def as_rank(rank, world_size, port, function, arguments):
-    faulthandler.dump_traceback_later(RANK_TIMEOUT, exit=True)  # a deadlock then says where it is
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="")
-    function(*arguments)
-
-
-def launch(world_size, function, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    arguments = (world_size, port, function, arguments)
-    torch.multiprocessing.start_processes(as_rank, arguments, world_size, start_method="fork")
-
-
-def check_runner(folder):
-    launch(2, runner, folder / "whole")
-    for world_size in (2, 1):
-        launch(world_size, runner, folder / f"resumed on {world_size}", folder / "whole/epoch_1.pth")
-
-    whole, same, fewer = (
-        load_checkpoint(folder / name / "epoch_3.pth") for name in ("whole", "resumed on 2", "resumed on 1")
-    )
-    assert whole["optimizer"]["param_groups"][0]["lr"] == 0.02  # both processes are counted
-    assert len(whole["optimizer"]["state"]) == len(whole["state_dict"])
-    for resumed, tolerance in ((same, EXACT), (fewer, {})):
-        torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], **tolerance)
-        torch.testing.assert_close(resumed["optimizer"]["state"], whole["optimizer"]["state"], **tolerance)
-
-
-def scenario(name, folder):
-    if name == "runner":
-        check_runner(folder)
-    elif name == "accelerate":
-        launch(2, in_a_group, check_accelerate, folder)
-    else:
-        for dtype in (torch.float32, torch.bfloat16):  # load the kernels once, not on every rank
-            advance(model := network(dtype), build_optimizer(model, config(name, False, "cpu")), [0])
-        launch(2, in_a_group, check_class, name)
-
-
-if __name__ == "__main__":
-    logging.getLogger("mmopt_plugin").setLevel(logging.WARNING)
-    with tempfile.TemporaryDirectory() as root:
-        report(lambda name: outcome_of(scenario, name, Path(root, name)))

@@ -5,8 +5,8 @@ import unicodedata
 
 import numpy as np
 import pytest
-from config.test_limits import capped
 from PIL import Image
+from support.faults import capped
 from support.manual import example
 
 from mmopt_plugin.config.errors import ConfigError

@@ -7,15 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 from support.faults import (
-    finished,
     limit_files,
     limits_undone,
     mishap,
     on_a_small_disk,
-    started,
     usual_signals,  # noqa: F401 (an autouse fixture)
     zero_inside_a_tensor,
 )
+from support.processes import finished, started
 from support.recipes import RECIPES, small
 from support.training import SHORT, arguments, assert_same_run, exported, fork, refusal, train, train_to_share
 
@@ -166,7 +165,7 @@ def test_a_disk_that_fills_between_saves_gets_one_message(whole, tmp_path):
     options = {**SHORT, "max_steps": 500, "save_model_steps": 100, "lr_schedule": "constant"}
     options = struck({**options, "train_batch_size": 1}, mishap(101, fill=str(disk / "filler")))
     status, output = finished(
-        arguments(disk, options), before=on_a_small_disk(disk, "32m", tmp_path / "copy")
+        arguments(disk, options), fresh=True, before=on_a_small_disk(disk, "32m", tmp_path / "copy")
     )
     assert status == 1 and "Traceback" not in output, output[-4000:]
     (message,) = (line for line in output.splitlines() if "No space left" in line)
@@ -178,7 +177,7 @@ def test_a_disk_that_fills_between_saves_gets_one_message(whole, tmp_path):
 def test_a_rival_is_refused_while_a_run_lives_and_not_once_it_is_killed(whole, tmp_path, capsys):
     options = struck({**SHORT, "num_workers": 1}, mishap(2, "SIGSTOP", whom="group"))
     with started(arguments(tmp_path, options)) as first:
-        assert os.WIFSTOPPED(os.waitpid(first.pid, os.WUNTRACED)[1])
+        first.wait_until_paused()
         before = set(tmp_path.rglob("*"))
         for flags in ([], ["--resume"]):
             assert f"another run is using {tmp_path}" in refusal(capsys, tmp_path, SHORT, *flags)
@@ -193,11 +192,11 @@ def test_a_rival_is_refused_while_a_run_lives_and_not_once_it_is_killed(whole, t
 def test_all_ranks_stop_for_a_signal_to_one_and_its_data_worker(tmp_path):
     options = {**UNSAVED, "use_fsdp": True, "num_workers": 1}
     cut = struck({**options, "save_model_steps": 2}, mishap(3, "SIGTERM", whom="group", rank=1))
-    _, output = finished(arguments(tmp_path / "cut", cut), processes=2)
+    _, output = finished(arguments(tmp_path / "cut", cut), processes=2, fresh=True)
     assert names(tmp_path / "cut") == ["iter_2.pth", "iter_3.pth"], output[-4000:]
     assert "Stopped by SIGTERM after step 3" in output and "SIGABRT" not in output
     fork(tmp_path / "cut", 2, tmp_path / "earlier")
     for name in ("cut", "earlier"):
-        status, output = finished(arguments(tmp_path / name, options, "--resume"), processes=2)
+        status, output = finished(arguments(tmp_path / name, options, "--resume"), processes=2, fresh=True)
         assert status == 0, output[-4000:]
     assert_same_run(tmp_path / "cut", tmp_path / "earlier", 6)

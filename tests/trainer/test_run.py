@@ -13,6 +13,7 @@ from mmengine.registry import OPTIMIZERS
 from PIL import Image
 from support.mmengine_globals import isolation
 from support.training import (
+    DEMO,
     DIGITS,
     ROOT,
     SHORT,
@@ -35,7 +36,6 @@ from mmopt_plugin.trainer.config import parse_config
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.tasks.digits import Digits
 
-(DEMO,) = re.findall(r"tools/train\.py --cfg (\S+) --work-dir \S+\n", (ROOT / "Makefile").read_text())
 DIGITS_CONFIGS = sorted(f"digits/{path.name}" for path in shipped_configs().glob("digits/*.py"))
 
 
