@@ -6,8 +6,9 @@ PINNED := $(PIP) --constraint requirements/pins.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --timeout 900
 # The oldest that we support, the one that CUDA builds of the pinned torch bring, and the newest.
 TRITONS := 3.4.0 3.7.1 3.9.0
+SPREAD ?= 4
 
-.PHONY: demo test test-slow test-legacy test-gpu-kernels lint benchmark pins
+.PHONY: demo test test-slow test-legacy test-gpu-simulated test-gpu-kernels lint benchmark pins
 
 demo: .venv/.train
 	rm -rf work_dirs/demo
@@ -23,6 +24,10 @@ test-legacy: .venv-legacy/.ready
 	OMP_NUM_THREADS=1 .venv-legacy/bin/python -m pytest --numprocesses auto --maxprocesses 8 --timeout 900 \
 		-m "not slow and not gpu" --ignore tests/trainer --ignore tests/tools --ignore tests/state/test_sharding.py \
 		--ignore tests/config/test_limits.py
+
+# Needs Linux, gcc, g++ and a CPU build of torch. SPREAD= runs every case of every test.
+test-gpu-simulated: .venv/.test
+	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu --simulated-cuda $(SPREAD:%=--spread %)
 
 # Every variant for one card on the newest Triton; and each kernel once for each card on the three versions.
 test-gpu-kernels: .venv/.test $(TRITONS:%=.venv/triton-%)

@@ -19,19 +19,28 @@ from support.optimizer_cases import (
 BAD = [math.nan, math.inf, -math.inf, 1e20]
 
 
-def step_and_wait_for_the_warning(run):
+def step_and_expect_a_warning(run):
+    if run.params[0].is_cuda:  # there it comes with a later step, as the next test shows
+        run.optimizer.step()
+        return
     with pytest.warns(RuntimeWarning, match="non-finite gradient"):
         run.optimizer.step()
-        if run.params[0].is_cuda:  # there the count arrives with a later step
-            torch.cuda.synchronize()
-            grads = [param.grad for param in run.params]
-            run.optimizer.zero_grad()
-            for _ in range(2):  # steps without gradients, which change nothing
-                run.optimizer.step()
-            for param, grad in zip(run.params, grads, strict=True):
-                param.grad = grad
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_a_gpus_warning_arrives_with_the_next_step_after_the_device_is_done(name):
+    run = Run(BY_NAME["Lion"], Backend(name, "cuda")).steps(1)
+    run.set_gradients(1)
+    run.params[0].grad[0, 5] = math.nan
+    with pytest.warns(RuntimeWarning, match="non-finite gradient.* 1 so far"):
+        torch.cuda.synchronize()
+        run.optimizer.step()
+        torch.cuda.synchronize()
+        run.steps(1, first=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite gradient")
 @every_case
 @every_backend
 def test_one_bad_element_is_skipped_counted_and_survived(case, backend):
@@ -41,7 +50,7 @@ def test_one_bad_element_is_skipped_counted_and_survived(case, backend):
     run.set_gradients(1)
     for param, value in zip(run.params, [*BAD, 1e20], strict=False):
         param.grad.view(-1)[5] = value
-    step_and_wait_for_the_warning(run)
+    step_and_expect_a_warning(run)
 
     assert run.optimizer.nonfinite_count == 5
     assert {each["step"] for each in run.optimizer.state.values()} == {2}
@@ -87,7 +96,7 @@ def test_float64_skips_the_same_gradients(case):
     run = Run(case, REFERENCE, [(9, 40), (7,), (4, 3, 3, 3)], torch.float64)
     for param in run.params:
         param.grad = torch.full_like(param, 1e20)
-    step_and_wait_for_the_warning(run)
+    step_and_expect_a_warning(run)
     assert_same_bits(run.params, run.start)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import runpy
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ if "torch" in sys.modules:
     raise ImportError("The simulated devices must be imported before torch.")
 
 _torch = Path(importlib.util.find_spec("torch").origin).parent
+if runpy.run_path(_torch / "version.py")["cuda"]:
+    raise ImportError("The simulated devices need a CPU build of torch, and this one is for CUDA.")
 _path = build(
     "device.so",
     Path(__file__).with_name("device.cpp").read_text(),

@@ -6,7 +6,7 @@ import types
 import torch
 
 from support.simulated_cuda.memory import capacity, library, live, peak
-from support.simulated_cuda.waiting import catch_up, set_sync_debug_mode, wait
+from support.simulated_cuda.waiting import catch_up, events, set_sync_debug_mode, wait
 
 properties = types.SimpleNamespace(
     name="Simulated", major=9, minor=0, total_memory=8 << 30, multi_processor_count=28
@@ -19,6 +19,7 @@ class Event:
 
     def record(self, stream=None):
         self._was_asked = False
+        events.add(self)
 
     def wait(self, stream=None):
         pass
@@ -27,11 +28,11 @@ class Event:
         wait("event")
 
     def query(self):
-        """The device is behind at first, and has caught up by the second question."""
-        is_done, self._was_asked = self._was_asked, True
-        if is_done:
+        """Unless the host has waited, the device is behind at first, and done by the second question."""
+        if self._was_asked and self in events:
             catch_up()
-        return is_done
+        self._was_asked = True
+        return self not in events
 
 
 class Stream(contextlib.nullcontext):
@@ -40,7 +41,9 @@ class Stream(contextlib.nullcontext):
         self.device = torch.device("cuda", _index(device))
 
     def record_event(self, event=None):
-        return event or Event()
+        event = event or Event()
+        event.record()
+        return event
 
     def wait_event(self, event):
         pass

@@ -2,9 +2,11 @@
 
 import collections
 import sys
+import weakref
 
 waits = collections.Counter()  # by the line of the package that caused them, as "engine/engine.py:12 item"
 downloads = []  # pairs of a pinned tensor and the values that are on their way to it
+events = weakref.WeakSet()  # those that the device has not reached
 is_forbidden = False
 
 
@@ -14,6 +16,7 @@ def set_sync_debug_mode(mode):
 
 
 def catch_up():
+    events.clear()
     while downloads:
         target, values = downloads.pop(0)
         target.copy_(values)
