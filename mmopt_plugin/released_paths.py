@@ -19,6 +19,7 @@ _MOVED = {
     "mm.safe_resume_hook": "openmmlab.safe_resume_hook",
     "mm.zero": "building.zero",
     "building.group_rules": "building.paramwise_rules",
+    "building.recipe": "building.constructors",
     "building.safeguards": "building.freezing",
 }
 

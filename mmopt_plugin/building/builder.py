@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.constructors import CONSTRUCTORS, MyOptimizerConstructor, recipe_of
+from mmopt_plugin.building.constructors import CONSTRUCTORS, MyOptimizerConstructor, Recipe
 from mmopt_plugin.building.groups import ParamSettings, describe
 from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_names
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
-from mmopt_plugin.building.recipe import Recipe
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.values import as_dict
 
@@ -92,7 +91,7 @@ def _constructor_for(optimizer_cfg: Any) -> Any:
 
     spec = OptimizerSpec.from_config(settings, host)
     if cls in CONSTRUCTORS.values():
-        return recipe_of(cls, spec, paramwise_cfg)
+        return Recipe(cls, spec, paramwise_cfg)
     spec.explain_name()
     settings = dict(type=spec.cls, **spec.arguments)
     paramwise_cfg = copy.deepcopy(paramwise_cfg)  # theirs may change it

@@ -1,12 +1,17 @@
-"""The two optimizer constructors. Each serves both mmengine and mmcv 1.x."""
+"""The two optimizer constructors, each for both mmengine and mmcv 1.x, and the steps of their build."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from mmopt_plugin.building import freezing
+from mmopt_plugin.building.group_names import add_names
+from mmopt_plugin.building.groups import ParamSettings, describe, log_groups, merged_groups, one_group_each
 from mmopt_plugin.building.optim_wrappers import (
     WHOLE_MODEL,
     entries_of,
@@ -15,8 +20,8 @@ from mmopt_plugin.building.optim_wrappers import (
     naming_entry,
     wrap_optimizer,
 )
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
-from mmopt_plugin.building.recipe import Recipe
+from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
+from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_dict
 from mmopt_plugin.log import logger
@@ -39,13 +44,13 @@ class Constructor:
         self._wrapper_cfgs = {} if optim_wrapper_cfg is None else entries_of(optim_wrapper_cfg, paramwise_cfg)
         if optim_wrapper_cfg is None:
             spec = OptimizerSpec.from_config(optimizer_cfg, "mmcv")
-            self.recipes[WHOLE_MODEL] = recipe_of(self, spec, paramwise_cfg)
+            self.recipes[WHOLE_MODEL] = Recipe(type(self), spec, paramwise_cfg)
         for path, settings in self._wrapper_cfgs.items():
             with naming_entry(path):
                 if path != WHOLE_MODEL and "constructor" in settings:
                     raise ConfigError("'constructor' belongs one level up, and serves every optimizer.")
                 spec = OptimizerSpec.from_config(settings.pop("optimizer"), "mmengine")
-                self.recipes[path] = recipe_of(self, spec, settings.pop("paramwise_cfg", None))
+                self.recipes[path] = Recipe(type(self), spec, settings.pop("paramwise_cfg", None))
 
     def __call__(self, model: nn.Module) -> Any:
         """The optimizer; for mmengine, its ``OptimWrapper``, or an ``OptimWrapperDict`` of several."""
@@ -61,12 +66,6 @@ class Constructor:
         if WHOLE_MODEL in wrappers:
             return wrappers[WHOLE_MODEL]
         return sys.modules["mmengine.optim"].OptimWrapperDict(**wrappers)
-
-
-def recipe_of(preset: Constructor | type[Constructor], spec: OptimizerSpec, paramwise_cfg: Any) -> Recipe:
-    return Recipe(
-        spec, paramwise_cfg, merges_groups=preset.merges_groups, longest_key_wins=preset.longest_key_wins
-    )
 
 
 class MyOptimizerConstructor(Constructor):
@@ -119,3 +118,63 @@ class ParamwiseConstructor(Constructor):
 
 
 CONSTRUCTORS = {cls.__name__: cls for cls in (MyOptimizerConstructor, ParamwiseConstructor)}
+
+
+class Recipe:
+    """An optimizer's parsed settings and rules: all that building it takes but a model."""
+
+    def __init__(self, preset: type[Constructor], spec: OptimizerSpec, paramwise_cfg: Any) -> None:
+        self.spec = spec
+        self.rules = Rules(
+            paramwise_cfg,
+            spec.base_values,
+            preset.longest_key_wins,
+            spec.signature.read_group_fields,
+            decay_is_default="weight_decay" not in spec.arguments,
+        )
+        self.merges_groups = preset.merges_groups or spec.cls is torch.optim.LBFGS  # LBFGS takes one group
+        # A config of PixArt's or Sana's, which has no rules, was never meant for mmengine's constructor.
+        self._may_come_from_mmengine = preset.merges_groups or bool(paramwise_cfg)
+        # mmengine copies requires_grad=False into the group, and trains the parameter all the same.
+        self._freezes = self.rules.options.rules != "mmengine"
+
+    def build(self, model: nn.Module) -> Optimizer:
+        optimizer, table = self.build_with_table(model)
+        log_groups(optimizer, table)
+        return optimizer
+
+    def build_with_table(self, model: nn.Module, *, lists_frozen: bool = True) -> tuple[Optimizer, str]:
+        assignments = self.rules.assign(model, compare=self._may_come_from_mmengine)
+        keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
+        left_out = {} if keep_frozen else freezing.frozen_by_the_model(assignments)
+        if not (members := [each for each in assignments if each.name not in left_out]):
+            raise ConfigError(
+                "The model has no trainable parameters to give to the optimizer. If they are unfrozen "
+                "later, set paramwise_cfg.keep_frozen=True."
+            )
+        self.spec.explain_name()
+        optimizer = self.spec.build(merged_groups(members) if self.merges_groups else one_group_each(members))
+        if not self.merges_groups:
+            add_names(optimizer, {id(each.parameter): each.name for each in members})
+        if self._freezes:
+            freezing.freeze_as_asked(members, optimizer)
+
+        if left_out:
+            optimizer.register_step_pre_hook(freezing.UnfreezingWatch(left_out))
+        unread = self._unread_fields(members)
+        warn_of_unread(unread, self.spec.without_zero().name)
+        return optimizer, describe(assignments, unread)
+
+    def _unread_fields(self, assignments: list[ParamSettings]) -> set[str]:
+        fields = {
+            field: value
+            for each in assignments
+            for field, value in each.settings.items()
+            if field not in self.rules.base and not (field == "requires_grad" and self._is_applied(each))
+        }
+        return self.spec.unread(fields)
+
+    def _is_applied(self, assignment: ParamSettings) -> bool:
+        """Whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
+        is_as_asked = assignment.parameter.requires_grad != freezing.is_asked_for(assignment)
+        return is_as_asked or (self._freezes and freezing.is_asked_for(assignment))

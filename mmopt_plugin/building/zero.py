@@ -75,7 +75,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         """Hand this rank's share to the inner optimizer's own loader, whose checks torch's would skip."""
         saved_groups = state_dict["param_groups"]
         if mismatch := layout_mismatch(saved_groups, self.param_groups):
-            raise ValueError(f"{type(self).__name__} cannot load this checkpoint: {mismatch}.")
+            raise ConfigError(f"{type(self).__name__} cannot load this checkpoint: {mismatch}.")
         saved_index = {
             id(parameter): index
             for group, saved in zip(self.param_groups, saved_groups, strict=True)

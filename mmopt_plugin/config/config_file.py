@@ -33,8 +33,8 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
     Keys under ``train``, where Sana keeps them, come out at the top. Any mistake is a ``ConfigError``.
     """
     filename = os.path.expanduser(path)
+    _check_exists(filename)
     with reading_configs(_Inheritance().read, _load, _open), _naming_the_file(filename):
-        _check_exists(filename)
         assigned = _check_file(filename)
         config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         limits.check_contents(config._cfg_dict)
@@ -59,7 +59,7 @@ def _naming_the_file(filename: str) -> Iterator[None]:
     except _FileError:
         raise
     except ConfigError as error:
-        raise _FileError(str(error) if filename in str(error) else f"{filename}: {error}") from error
+        raise _FileError(f"{filename}: {error}") from error
     except RecursionError as error:
         raise _FileError(str(limits.NESTING.error(filename))) from error
     except SyntaxError as error:

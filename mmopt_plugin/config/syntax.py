@@ -32,7 +32,8 @@ def parse_json(text: str) -> Any:
     except ConfigError:
         raise
     except ValueError as error:
-        hint = " Write each backslash in a path twice." if "\\" in text else ""
+        has_stray = any(escape[0] == "\\" for escape in _ESCAPE.finditer(text))
+        hint = " Write each backslash in a path twice." if has_stray else ""
         raise ConfigError(f"it is not valid JSON ({error}).{hint}") from error
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.data.held_out import held_out_share
+from mmopt_plugin.trainer.data.batches import held_out_share
 from mmopt_plugin.trainer.models.objectives import FlowMatching
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict

@@ -17,9 +17,8 @@ from torch import Tensor
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.data.batches import pad_texts
+from mmopt_plugin.trainer.data.batches import held_out_share, pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
-from mmopt_plugin.trainer.data.held_out import held_out_share
 from mmopt_plugin.trainer.data.image_folder import CaptionedImage, scan_image_folder
 from mmopt_plugin.trainer.data.other_layouts import kohya_folder
 from mmopt_plugin.trainer.data.settings import FolderSettings
