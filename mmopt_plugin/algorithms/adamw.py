@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Elementwise, Rule
-from mmopt_plugin.backends.vocabulary import Several, Values, ema, maximum, sqrt, where
+from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, maximum, sqrt, where
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY, LogCode
@@ -24,39 +24,46 @@ _LEAST_ROOT = 2.0**-63  # where v has underflowed and m has not, it keeps their 
 class Hyperparameters(NamedTuple):
     lr: float
     decay: float
-    share1: float  # 1 − β1
-    share2: float
+    one_minus_beta1: float
+    one_minus_beta2: float
     eps: float
-    sense: float  # −1 to maximise
-    gain1: float = 1.0  # the bias corrections of m and of sqrt(v)
-    gain2: float = 1.0
+    grad_sign: float  # −1 to maximise
+    m_correction: float = 1.0  # the bias corrections of m and of sqrt(v)
+    v_correction: float = 1.0
+
+
+def _momentum(h: Hyperparameters, g: Values, m: Values) -> Values:
+    return ema(m, g * h.grad_sign, h.one_minus_beta1)
 
 
 def _direction(h: Hyperparameters, m: Values, root: Values) -> Values:
-    return m * h.gain1 / (root * h.gain2 + h.eps)
+    return m * h.m_correction / (root * h.v_correction + h.eps)
 
 
 def _plain(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
-    m, v = ema(state[0], g * h.sense, h.share1), ema(state[1], g * g, h.share2)
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
+    m, v = state
+    m, v = _momentum(h, g, m), ema(v, g * g, h.one_minus_beta2)
     return _direction(h, m, sqrt(v)), (m, v)
 
 
 def _packed(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
     """Codes hold ``m / sqrt(v)`` and ``sqrt(v)``. That ratio is near 1 however uneven the gradients are."""
-    m = ema(state[0] * (state[1] + _LEAST_ROOT), g * h.sense, h.share1)
-    root = sqrt(ema(state[1] * state[1], g * g, h.share2))
+    ratio, root = state
+    m = _momentum(h, g, ratio * (root + _LEAST_ROOT))
+    root = sqrt(ema(root * root, g * g, h.one_minus_beta2))
     return _direction(h, m, root), (m / (root + _LEAST_ROOT), root)
 
 
 def _amsgrad(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
-    m, v = ema(state[0], g * h.sense, h.share1), ema(state[1], g * g, h.share2)
-    most = maximum(state[2], v)
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
+    m, v, most = state
+    m, v = _momentum(h, g, m), ema(v, g * g, h.one_minus_beta2)
+    most = maximum(most, v)
     return _direction(h, m, sqrt(most)), (m, v, most)
 
 
@@ -64,41 +71,48 @@ def _sign(values: Values) -> Values:
     return where(values > 0, 1.0, where(values < 0, -1.0, 0.0))
 
 
-def _counts(h: Hyperparameters, g: Values, m: Values) -> Several:
+def _counts(h: Hyperparameters, g: Values, m: Values) -> ValueTuple:
     """For the verdict, and for the share of elements whose momentum agrees with their gradient."""
-    return g * g, where(_sign(g) * h.sense * m > 0, 1.0, 0.0), _sign(g) * _sign(g)
+    return g * g, where(_sign(g) * h.grad_sign * m > 0, 1.0, 0.0), _sign(g) * _sign(g)
 
 
-def _masked(h: Hyperparameters, g: Values, advanced: Several) -> Several:
+def _masked(h: Hyperparameters, g: Values, advanced: ValueTuple) -> ValueTuple:
     direction, state = advanced
-    return direction * _counts(h, g, state[0])[1], state
+    m = state[0]  # or its ratio to sqrt(v), which has the same sign
+    _, agrees, _ = _counts(h, g, m)
+    return direction * agrees, state
 
 
-def _decide(h: Hyperparameters, sums: Several, scalars: Several) -> Several:
-    return 1 / maximum(sums[1] / maximum(sums[2], 1.0), LEAST_AGREEMENT), scalars
+def _decide(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    _, agreeing, nonzero = sums
+    return 1 / maximum(agreeing / maximum(nonzero, 1.0), LEAST_AGREEMENT), scalars
 
 
-def _measure(h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several) -> Several:
-    return _counts(h, g, ema(state[0], g * h.sense, h.share1))
+def _measure(h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    m = state[0]  # with or without amsgrad's third
+    return _counts(h, g, _momentum(h, g, m))
 
 
-def _measure_packed(h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several) -> Several:
-    return _counts(h, g, ema(state[0] * (state[1] + _LEAST_ROOT), g * h.sense, h.share1))
+def _measure_packed(
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple
+) -> ValueTuple:
+    ratio, root = state
+    return _counts(h, g, _momentum(h, g, ratio * (root + _LEAST_ROOT)))
 
 
 def _cautious(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
     return _masked(h, g, _plain(h, g, p, state, scalars, rate))
 
 
 def _cautious_packed(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
     return _masked(h, g, _packed(h, g, p, state, scalars, rate))
 
 
-def _cautious_amsgrad(h: Hyperparameters, g: Values, *others: Any) -> Several:
+def _cautious_amsgrad(h: Hyperparameters, g: Values, *others: Any) -> ValueTuple:
     return _masked(h, g, _amsgrad(h, g, *others))
 
 
@@ -122,13 +136,21 @@ def _unpack(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _hyperparameters(group: Group) -> Hyperparameters:
     beta1, beta2 = group["betas"]
-    eps, sense = max(group["eps"], TINY), -1.0 if group["maximize"] else 1.0  # eps=0 must not give 0 / 0
-    return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2, eps, sense)
+    eps, grad_sign = max(group["eps"], TINY), -1.0 if group["maximize"] else 1.0  # eps=0 must not give 0 / 0
+    return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2, eps, grad_sign)
 
 
 def _at_step(h: Any, step: Any) -> Hyperparameters:
-    c1, c2 = (1 - np.float_power(1 - share, step) for share in (h.share1, h.share2))
-    return h._replace(gain1=1 / c1, gain2=1 / np.sqrt(c2))
+    c1, c2 = (
+        1 - np.float_power(1 - complement, step) for complement in (h.one_minus_beta1, h.one_minus_beta2)
+    )
+    return h._replace(m_correction=1 / c1, v_correction=1 / np.sqrt(c2))
+
+
+def _explain_size(shape: Shape, group: Group, rule: Rule) -> str | None:
+    if "max_exp_avg_sq" in rule.state:
+        return "amsgrad keeps a running maximum, of 4 bytes per parameter. Turn that off"
+    return None
 
 
 def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +168,7 @@ def adamw(*, quantised: bool) -> Algorithm:
         cautious = group.get("cautious", False)
         if group["amsgrad"]:
             unfused = elementwise_rule(_MATH["amsgrad"][cautious], full | most)
-            return replace(unfused, kernel=None, unfused_because="amsgrad has no kernel")
+            return replace(unfused, unfused_because="amsgrad has no kernel")
         fused = elementwise_rule(_MATH["packed" if code else "plain"][cautious], full)
         return replace(fused, state=full | most) if "max_exp_avg_sq" in state else fused
 
@@ -167,9 +189,10 @@ def adamw(*, quantised: bool) -> Algorithm:
         structure=lambda group: (group.get("cautious"), group["amsgrad"]),
         at_step=_at_step,
         probe_settings=dict(betas=(0.7, 0.9), eps=1e-3),
-        is_8bit=lambda group: quantised,
+        is_quantised=lambda group: quantised,
         needs_whole_tensors=lambda group: quantised or group.get("cautious", False),
         modes=dict(cautious=None),
+        explain_size=_explain_size,
         packing=Packing(_pack, _unpack),
         export_state=_export_state,
     )

@@ -17,7 +17,7 @@ from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.sharding import Shard, whole
-from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.state.spec import Shape, StateSpec, arithmetic_dtype
 
 # "stack" is a batch of matrices over the last two dimensions. Each lies whole on one rank.
 Layout = Literal["unfactored", "matrix", "stack"]
@@ -31,25 +31,25 @@ class Hyperparameters(NamedTuple):
     decay: float  # decoupled, times lr
     fixed_decay: float  # decoupled, not times lr
     coupled_decay: float  # added to the gradient
-    share1: float  # 1 − β1
-    share2: float
-    share3: float
+    one_minus_beta1: float
+    one_minus_beta2: float
+    one_minus_beta3: float
     eps1: float
     eps2: float
     clip_threshold: float
     corrected: float  # 1 or 0
-    gain1: float = 1.0  # the bias corrections: 1 / c1, sqrt(c2) and sqrt(c3)
-    gain2: float = 1.0
-    gain3: float = 1.0
+    m_correction: float = 1.0  # the bias corrections: 1 / c1, sqrt(c2) and sqrt(c3)
+    v_correction: float = 1.0
+    residual_correction: float = 1.0
 
 
 def _gradient(view: View, h: Hyperparameters) -> Tensor:
     return view.grad().add(view.weight(), alpha=h.coupled_decay) if h.coupled_decay else view.grad()
 
 
-def _statistic(old: Tensor, sums: Tensor, count: int, eps: float, share: float) -> Tensor:
+def _statistic(old: Tensor, sums: Tensor, count: int, eps: float, one_minus_beta: float) -> Tensor:
     """The running mean of squares. Its floor keeps it a normal number, whose root can be divided by."""
-    return old.lerp(torch.add(max(eps, 2 * TINY / share), sums, alpha=1 / count), share)
+    return old.lerp(torch.add(max(eps, 2 * TINY / one_minus_beta), sums, alpha=1 / count), one_minus_beta)
 
 
 def _clip_divisor(view: View, h: Hyperparameters, norm: Tensor, gain: float) -> Tensor:
@@ -63,14 +63,14 @@ def _agreement(m: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return mask, torch.stack([mask.sum(), g.count_nonzero()])
 
 
-def _share(counts: Tensor) -> Tensor:
+def _agreeing_share(counts: Tensor) -> Tensor:
     return (counts[0] / counts[1].clamp_min(1)).clamp_min_(LEAST_AGREEMENT)
 
 
 def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bool) -> Passes:
     def moments() -> tuple[Tensor, Tensor, Tensor]:
         square = view.square(_gradient(view, h))
-        v = _statistic(view.read("exp_avg_sq"), square, 1, h.eps1, h.share2)
+        v = _statistic(view.read("exp_avg_sq"), square, 1, h.eps1, h.one_minus_beta2)
         bound = torch.maximum(view.read("max_exp_avg_sq"), v) if ams_bound else v
         return v, bound, square.div_(bound).sum()  # inf / inf gives a bad gradient away
 
@@ -78,9 +78,9 @@ def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bo
     ok = view.ok = is_finite(energy)
     v, bound, _ = view.once(moments)
     u = torch.rsqrt(bound, out=view.temporary()).mul_(_gradient(view, h))
-    u.div_(_clip_divisor(view, h, energy.sqrt(), h.gain2))
+    u.div_(_clip_divisor(view, h, energy.sqrt(), h.v_correction))
     m = view.read("exp_avg")
-    m.lerp_(torch.where(ok, u, m, out=u), h.share1)
+    m.lerp_(torch.where(ok, u, m, out=u), h.one_minus_beta1)
     view.write("exp_avg_sq", v, ok)
     if ams_bound:
         view.write("max_exp_avg_sq", bound, ok)
@@ -89,8 +89,8 @@ def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bo
     factor = ok
     if cautious:
         (counts,) = yield (_agreement(m, _gradient(view, h))[1],)
-        m, factor = _agreement(m, _gradient(view, h))[0].mul_(m), ok / _share(counts)
-    view.descend(m, factor, h.lr, h.lr * h.decay + h.fixed_decay, ok, h.gain1)
+        m, factor = _agreement(m, _gradient(view, h))[0].mul_(m), ok / _agreeing_share(counts)
+    view.descend(m, factor, h.lr, h.lr * h.decay + h.fixed_decay, ok, h.m_correction)
 
 
 def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, cautious: bool) -> Passes:
@@ -106,10 +106,10 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
     old = [view.read(name, column_shape if "col" in name else row_shape) for name in _FACTORS]
 
     square = view.square(_gradient(view, h))
-    row = _statistic(old[0], square.sum(across, True), columns, h.eps1, h.share2)
+    row = _statistic(old[0], square.sum(across, True), columns, h.eps1, h.one_minus_beta2)
     sums = [row.sum(down, stack), square.sum(down, stack), square.div_(row).sum(down, stack)]
     row_total, column_sum, weighted_sum = sums if stack else (yield sums)
-    column = _statistic(old[1], column_sum, rows, h.eps1, h.share2)
+    column = _statistic(old[1], column_sum, rows, h.eps1, h.one_minus_beta2)
     # approx(R, C) is row_factor · column_factor / sqrt(rows). Applied in this order, a zero row and a zero
     # column among large values give 0, not inf · 0.
     row_factor, column_factor = row.rsqrt(), column.rsqrt().mul_(row_total.sqrt())
@@ -125,14 +125,14 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
         norm = energy.sqrt()
         ok = view.ok = is_finite(norm)
         view.write("max_exp_avg_sq", bound(), ok)
-        divisor = _clip_divisor(view, h, norm, h.gain2)
+        divisor = _clip_divisor(view, h, norm, h.v_correction)
     else:
         # Σu² = mean(R) · Σ_j (Σ_i g² / R[i]) / C[j], which saves a pass. Adding 0 · inf gives NaN.
         norm = weighted_sum.sqrt().mul_(column_factor).add_(in_fp32(column_sum), alpha=0).norm()
         if stack:
             norm = (yield (norm.square(),))[0].sqrt()
         ok = view.ok = is_finite(norm)
-        column_factor.div_(_clip_divisor(view, h, norm, h.gain2 / math.sqrt(rows)))
+        column_factor.div_(_clip_divisor(view, h, norm, h.v_correction / math.sqrt(rows)))
 
     def advance() -> tuple[Tensor, Tensor]:
         g, u, m = _gradient(view, h), view.temporary(), view.read("exp_avg")
@@ -140,21 +140,21 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
             torch.div(g, bound().sqrt_(), out=u).div_(divisor)
         else:
             torch.mul(g, row_factor, out=u).mul_(column_factor)
-        return m.lerp_(torch.where(ok, u, m, out=u), h.share1), u
+        return m.lerp_(torch.where(ok, u, m, out=u), h.one_minus_beta1), u
 
     def momentum() -> Tensor:
         """Coded momentum is stored last, since the step needs it unquantised."""
         return view.once(advance)[0] if view.is_coded("exp_avg") else view.read("exp_avg")
 
     residual = view.once(advance)[1].sub_(momentum()).square_()
-    residual_row = _statistic(old[2], residual.sum(across, True), columns, h.eps2, h.share3)
+    residual_row = _statistic(old[2], residual.sum(across, True), columns, h.eps2, h.one_minus_beta3)
     sums = [residual_row.sum(down, stack), residual.sum(down, stack)]
     counts = [_agreement(momentum(), _gradient(view, h))[1]] if cautious else []
     if not stack:
         sums[0], sums[1], *counts = yield [*sums, *counts]
     elif cautious:
         counts = list((yield counts))
-    residual_column = _statistic(old[3], sums[1], rows, h.eps2, h.share3)
+    residual_column = _statistic(old[3], sums[1], rows, h.eps2, h.one_minus_beta3)
 
     for stored, new in zip(old, (row, column, residual_row, residual_column), strict=True):
         assign(stored, new, ok)
@@ -165,10 +165,10 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
     confidence = residual_column.rsqrt_().mul_(sums[0].sqrt()).mul_(ok)
     if cautious:
         direction.mul_(_agreement(m, _gradient(view, h))[0])
-        confidence.div_(_share(counts[0]))
+        confidence.div_(_agreeing_share(counts[0]))
     del m
     view.pause()  # frees a decoded momentum before the weight is widened
-    gain = h.gain1 * h.gain3 / math.sqrt(rows)
+    gain = h.m_correction * h.residual_correction / math.sqrt(rows)
     view.descend(direction, confidence, h.lr, h.lr * h.decay + h.fixed_decay, ok, gain)
 
 
@@ -190,10 +190,10 @@ def stored_layout(shape: Shape, state: State) -> Layout | None:
     return layout if any(layout == layout_of(shape, factoring) for factoring in FACTORINGS) else None
 
 
-def _rule(shape: Shape, group: Group, state: State, *, is_8bit: Callable[[Group], bool]) -> Rule:
+def _rule(shape: Shape, group: Group, state: State, *, is_quantised: Callable[[Group], bool]) -> Rule:
     layout = stored_layout(shape, state) or layout_of(shape, group["factoring"])
     ams_bound, cautious = group.get("ams_bound", False), group.get("cautious", False)
-    quantised = is_8bit(group) and layout != "unfactored" and math.prod(shape) > group["min_8bit_size"]
+    quantised = is_quantised(group) and layout != "unfactored" and math.prod(shape) > group["min_8bit_size"]
     specs = {"exp_avg": StateSpec(shape, int8_code(shape, group) if quantised else None)}
     counts = (2,) * cautious
     sums: tuple[tuple[int, ...], ...] = ((1,), counts) if cautious else ((1,),)
@@ -232,10 +232,18 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     else:
         decays = (0.0, decay, 0.0) if group.get("fixed_decay") else (decay, 0.0, 0.0)
     eps1, eps2 = group.get("eps") or (group["eps1"], group["eps2"])
-    share1, share2, share3 = (1 - beta for beta in group["betas"])
+    one_minus_beta1, one_minus_beta2, one_minus_beta3 = (1 - beta for beta in group["betas"])
     corrected = group.get("bias_correction", False)
     return Hyperparameters(
-        0.0, *decays, share1, share2, share3, eps1, eps2, group["clip_threshold"], corrected
+        0.0,
+        *decays,
+        one_minus_beta1,
+        one_minus_beta2,
+        one_minus_beta3,
+        eps1,
+        eps2,
+        group["clip_threshold"],
+        corrected,
     )
 
 
@@ -243,15 +251,47 @@ def _at_step(h: Any, step: Any) -> Hyperparameters:
     if not np.count_nonzero(h.corrected):
         return h
     c1, c2, c3 = (
-        1 - h.corrected * np.float_power(1 - share, step) for share in (h.share1, h.share2, h.share3)
+        1 - h.corrected * np.float_power(1 - complement, step)
+        for complement in (h.one_minus_beta1, h.one_minus_beta2, h.one_minus_beta3)
     )
-    return h._replace(gain1=1 / c1, gain2=np.sqrt(c2), gain3=np.sqrt(c3))
+    return h._replace(m_correction=1 / c1, v_correction=np.sqrt(c2), residual_correction=np.sqrt(c3))
 
 
 def _correction_factor(group: Group, step: int) -> float:
     """A matrix's next corrected step, as a multiple of its uncorrected one from the same state."""
     h = _at_step(_hyperparameters({**group, "bias_correction": True}), step + 1)
-    return h.gain1 * h.gain3
+    return h.m_correction * h.residual_correction
+
+
+def _explain_size(shape: Shape, group: Group, rule: Rule) -> str | None:
+    rows = rule.state.get("exp_avg_sq_row")
+    if "max_exp_avg_sq" in rule.state:
+        return "ams_bound keeps a running maximum, of 4 bytes per parameter. Turn that off"
+    if rows and len(rows.shape) > 1:
+        return (
+            "factoring='trailing' factors each convolution kernel by itself. Use factoring='rows' or "
+            "CautiousCAME; or factoring='matrix', which is Sana's rule"
+        )
+    if len(shape) > 2 and not rows and group["factoring"] == "matrix":
+        return (
+            "factoring='matrix' neither factors nor quantises convolutions larger than 1×1. Use "
+            "factoring='rows' or CautiousCAME"
+        )
+    return None
+
+
+def _is_original(group: Group, state_keys: set[str]) -> bool:
+    return len(group.get("betas", ())) == 3 and ("clip_threshold" in group or "eps1" in group)
+
+
+def _import_state(state: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(state.get("exp_avg"), list):  # Sana's 8-bit chunks of rows, or OneTrainer's
+        chunks = [{"data": c["value"], **c} if "value" in c else c for c in state["exp_avg"]]
+        state["exp_avg"] = torch.cat([c["data"].float() * c["scale"] + c["min"] for c in chunks])
+    if "exp_avg_sq_hat" in state:  # pytorch_optimizer's
+        root = state.pop("exp_avg_sq_hat")
+        state["max_exp_avg_sq"] = root.to(arithmetic_dtype(root.dtype)).square()
+    return state
 
 
 def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -273,11 +313,11 @@ def _export_group(group: Group) -> dict[str, Any]:
     return {"block_size": 2048, "min_8bit_size": 16384, **group, "eps": eps}
 
 
-def came(is_8bit: Callable[[Group], bool]) -> Algorithm:
+def came(is_quantised: Callable[[Group], bool]) -> Algorithm:
     flags = "weight_decouple", "fixed_decay", "ams_bound", "bias_correction", "cautious"
     return Algorithm(
         "CAME",
-        partial(_rule, is_8bit=is_8bit),
+        partial(_rule, is_quantised=is_quantised),
         _hyperparameters,
         checks={
             "betas": validation.tuple_of(3, validation.beta),
@@ -294,8 +334,11 @@ def came(is_8bit: Callable[[Group], bool]) -> Algorithm:
         ),
         at_step=_at_step,
         probe_settings=dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0),
-        is_8bit=is_8bit,
+        is_quantised=is_quantised,
         modes=dict(bias_correction=_correction_factor, cautious=None),
+        explain_size=_explain_size,
+        is_original=_is_original,
+        import_state=_import_state,
         export_state=_export_state,
         export_group=_export_group,
     )

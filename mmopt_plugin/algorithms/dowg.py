@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Elementwise, Rule
-from mmopt_plugin.backends.vocabulary import Several, Values, maximum, minimum, sqrt, where
+from mmopt_plugin.backends.vocabulary import Values, ValueTuple, maximum, minimum, sqrt, where
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
@@ -30,8 +30,9 @@ def _clipped(h: Hyperparameters, g: Values) -> Values:
     return maximum(minimum(g, h.clip), -h.clip)
 
 
-def _measure(h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several) -> Several:
-    clipped, displacement = _clipped(h, g), state[0]
+def _measure(h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    (displacement,) = state
+    clipped = _clipped(h, g)
     return g * g, clipped * clipped, displacement * displacement
 
 
@@ -40,18 +41,21 @@ def _hypot(a: Values, b: Values) -> Values:
     return unit * sqrt((a / unit) * (a / unit) + (b / unit) * (b / unit))
 
 
-def _decide(h: Hyperparameters, sums: Several, scalars: Several) -> Several:
+def _decide(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
     """Keeps ``sqrt(v) / r``, which is the size of a gradient norm, because ``v`` itself underflows."""
-    r = maximum(maximum(scalars[0], sqrt(sums[2])), h.r_epsilon)
-    weighted_norm = _hypot(scalars[1] * (scalars[0] / r), sqrt(sums[1]))
+    _, squared_grad_norm, squared_distance = sums
+    max_distance, weighted_grad_norm = scalars
+    r = maximum(maximum(max_distance, sqrt(squared_distance)), h.r_epsilon)
+    weighted_norm = _hypot(weighted_grad_norm * (max_distance / r), sqrt(squared_grad_norm))
     return where(weighted_norm > 0, r / (weighted_norm + h.eps / r), 0.0), (r, weighted_norm)
 
 
 def _advance(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
+    (displacement,) = state
     direction = _clipped(h, g) + h.coupled_decay * p
-    return direction, (state[0] - rate * direction,)
+    return direction, (displacement - rate * direction,)
 
 
 _MATH = Elementwise(_advance, _measure, _decide, reads_weight=True)
@@ -60,6 +64,14 @@ _MATH = Elementwise(_advance, _measure, _decide, reads_weight=True)
 def _hyperparameters(group: Group) -> Hyperparameters:
     clip = math.inf if group["clip"] is None else group["clip"]
     return Hyperparameters(0.0, 0.0, group["weight_decay"], group["r_epsilon"], clip, group["eps"])
+
+
+def _import_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The original keeps each of its two numbers in a tensor of the weight's size."""
+    if "r_prev" in state:
+        r, v = (state.pop(key).flatten()[:1].double() for key in ("r_prev", "v_prev"))
+        state.update(max_distance=r, weighted_grad_norm=v.sqrt() / r)
+    return state
 
 
 def _resume(param: Tensor, state: State) -> State:
@@ -98,7 +110,9 @@ def dowg(*, quantised: bool) -> Algorithm:
         },
         state_names=("displacement", "x0", "max_distance", "weighted_grad_norm"),
         probe_settings=dict(r_epsilon=100.0, clip=0.5, eps=1e-6),
-        is_8bit=lambda group: quantised,
+        is_quantised=lambda group: quantised,
+        is_original=lambda group, state_keys: "r_epsilon" in group,
+        import_state=_import_state,
         resume=_resume,
         export_state=_export_state,
     )

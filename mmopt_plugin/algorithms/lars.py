@@ -12,7 +12,7 @@ from torch import Tensor
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.reference.view import View
 from mmopt_plugin.backends.rule import Elementwise, Passes, Rule
-from mmopt_plugin.backends.vocabulary import Several, Values, maximum, sqrt, where
+from mmopt_plugin.backends.vocabulary import Values, ValueTuple, maximum, sqrt, where
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.spec import Shape, StateSpec
@@ -33,46 +33,54 @@ class Hyperparameters(NamedTuple):
     percentile: float
 
 
-def _cap(h: Hyperparameters, sums: Several) -> Values:
-    allowed, update_norm = h.max_unorm * sqrt(sums[1]), sqrt(sums[2])
+def _cap(h: Hyperparameters, sums: ValueTuple) -> Values:
+    _, squared_weight_norm, squared_update_norm = sums
+    allowed, update_norm = h.max_unorm * sqrt(squared_weight_norm), sqrt(squared_update_norm)
     return where(allowed > 0, where(allowed < update_norm, allowed / update_norm, 1.0), 1.0)
 
 
 def _plain(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
     return g + h.coupled_decay * p, state
 
 
-def _measure_plain(h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several) -> Several:
+def _measure_plain(
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple
+) -> ValueTuple:
     update = _plain(h, g, p, state, scalars, 0.0)[0]
     return g * g, p * p, update * update
 
 
-def _decide_plain(h: Hyperparameters, sums: Several, scalars: Several) -> Several:
+def _decide_plain(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
     return _cap(h, sums), scalars
 
 
-def _heavy(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
+def _with_momentum(
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
     """Before the momentum has started it is 0, so leaving out the dampening makes it ``d``."""
-    d, started = g + h.coupled_decay * p, scalars[0]
-    m = h.momentum * state[0] + (1 - h.dampening * started) * d
+    (m,) = state
+    (started,) = scalars
+    d = g + h.coupled_decay * p
+    m = h.momentum * m + (1 - h.dampening * started) * d
     return where(h.nesterov > 0, d + h.momentum * m, m), (m,)
 
 
-def _measure_heavy(h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several) -> Several:
-    update = _heavy(h, g, p, state, scalars, 0.0)[0]
+def _measure_with_momentum(
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple
+) -> ValueTuple:
+    update = _with_momentum(h, g, p, state, scalars, 0.0)[0]
     return g * g, p * p, update * update
 
 
-def _decide_heavy(h: Hyperparameters, sums: Several, scalars: Several) -> Several:
-    return _cap(h, sums), (maximum(scalars[0], 1.0),)
+def _decide_with_momentum(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    (started,) = scalars
+    return _cap(h, sums), (maximum(started, 1.0),)
 
 
 _WITHOUT_MOMENTUM = Elementwise(_plain, _measure_plain, _decide_plain, reads_weight=True)
-_WITH_MOMENTUM = Elementwise(_heavy, _measure_heavy, _decide_heavy, reads_weight=True)
+_WITH_MOMENTUM = Elementwise(_with_momentum, _measure_with_momentum, _decide_with_momentum, reads_weight=True)
 
 
 def _percentile(norms: Tensor, percentile: float) -> Tensor:
@@ -95,7 +103,7 @@ def _clip_to_percentile(view: View, h: Hyperparameters, *, then: Any) -> Passes:
 
 def _rule(shape: Shape, group: Group, state: State) -> Rule:
     is_new = "momentum_buffer" not in state and "momentum_started" not in state
-    code = int8_code(shape, {**group, "block_size": _BLOCK_SIZE}) if _is_8bit(group) else None
+    code = int8_code(shape, {**group, "block_size": _BLOCK_SIZE}) if _is_quantised(group) else None
     buffer = {"momentum_buffer": StateSpec(shape, code, optional=is_new)}
     # On the device, because only the device knows whether the first gradient was skipped.
     started = {"momentum_started": StateSpec((1,), replicated=True, optional=is_new)}
@@ -114,7 +122,7 @@ def _rule(shape: Shape, group: Group, state: State) -> Rule:
     return rule
 
 
-def _is_8bit(group: Group) -> bool:
+def _is_quantised(group: Group) -> bool:
     return group.get("optim_bits") == 8
 
 
@@ -124,6 +132,21 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     return Hyperparameters._make(
         (0.0, 0.0, *(group[n] for n in names), max_unorm, group.get("percentile_clipping", 100))
     )
+
+
+def _import_group(group: dict[str, Any]) -> dict[str, Any]:
+    group.pop("eps", None)
+    if "betas" in group:  # bitsandbytes gives all its optimizers Adam's settings
+        group["momentum"], group["dampening"] = group.pop("betas")
+    return group
+
+
+def _import_state(state: dict[str, Any]) -> dict[str, Any]:
+    if "exp_avg" in state:
+        state["momentum_buffer"] = state.pop("exp_avg")
+    if "momentum_buffer" in state:
+        state["momentum_started"] = torch.ones(1)
+    return state
 
 
 def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -147,6 +170,9 @@ LARS = Algorithm(
     state_names=("momentum_buffer", "momentum_started", "grad_norms"),
     structure=lambda group: (group["momentum"] != 0, group.get("percentile_clipping", 100) < 100),
     probe_settings=dict(dampening=0.1, nesterov=True, max_unorm=0.9),
-    is_8bit=_is_8bit,
+    is_quantised=_is_quantised,
+    is_original=lambda group, state_keys: "max_unorm" in group,
+    import_state=_import_state,
+    import_group=_import_group,
     export_state=_export_state,
 )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Elementwise, Rule
-from mmopt_plugin.backends.vocabulary import Several, Values, ema, sign
+from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, sign
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.spec import Shape, StateSpec
@@ -15,15 +15,15 @@ from mmopt_plugin.state.spec import Shape, StateSpec
 class Hyperparameters(NamedTuple):
     lr: float
     decay: float
-    share1: float  # 1 − β1
-    share2: float
+    one_minus_beta1: float
+    one_minus_beta2: float
 
 
 def _advance(
-    h: Hyperparameters, g: Values, p: Values, state: Several, scalars: Several, rate: Values
-) -> Several:
-    m = state[0]
-    return sign(ema(m, g, h.share1)), (ema(m, g, h.share2),)
+    h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
+    (m,) = state
+    return sign(ema(m, g, h.one_minus_beta1)), (ema(m, g, h.one_minus_beta2),)
 
 
 SIGN_DESCENT = Elementwise(_advance)
@@ -32,6 +32,13 @@ SIGN_DESCENT = Elementwise(_advance)
 def _hyperparameters(group: Group) -> Hyperparameters:
     beta1, beta2 = group["betas"]
     return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2)
+
+
+def _import_group(group: dict[str, Any]) -> dict[str, Any]:
+    if not group.get("weight_decouple", True) or group.get("fixed_decay"):
+        raise ValueError("it was saved with weight_decouple=False or fixed_decay=True, which Lion lacks")
+    group.pop("eps", None)  # bitsandbytes gives all its optimizers Adam's settings
+    return group
 
 
 def lion(*, quantised: bool) -> Algorithm:
@@ -46,6 +53,7 @@ def lion(*, quantised: bool) -> Algorithm:
         checks={"betas": validation.tuple_of(2, validation.beta)},
         state_names=("exp_avg",),
         probe_settings=dict(betas=(0.7, 0.9)),
-        is_8bit=lambda group: quantised,
+        is_quantised=lambda group: quantised,
         needs_whole_tensors=lambda group: quantised,
+        import_group=_import_group,
     )

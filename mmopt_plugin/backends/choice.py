@@ -19,7 +19,8 @@ _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CURES = {
     "cpu": "Numba cannot be imported ({}). To get the kernels, run: pip install numba",
     "triton": "Triton cannot be imported ({}). To get the kernels, install torch 2.8 or later, which "
-    "brings a new enough Triton on Linux",
+    "brings a new enough Triton on Linux. On Windows, also install the version of the package "
+    "triton-windows that goes with your torch",
 }
 
 

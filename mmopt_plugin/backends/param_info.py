@@ -27,9 +27,14 @@ class Variant(NamedTuple):
 
     kernel: Elementwise | str
     weight_dtype: torch.dtype
-    state_dtypes: tuple[torch.dtype, ...]
-    stochastic_codes: bool
+    formats: tuple[str, ...] = ()  # of the full-size states
+    stochastic_codes: tuple[bool, ...] = ()  # likewise
+    small_states: int = 0
     aligned: bool = False
+
+    @property
+    def is_coded(self) -> bool:
+        return any(name != "fp32" for name in self.formats)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmopt_plugin.state.codes import Code
+from mmopt_plugin.state.codes import BlockCode, Code
 from mmopt_plugin.state.spec import StateSpec
 
 # A reference step yields its local sums between passes, and is sent them back added over all shards.
@@ -26,10 +26,10 @@ class Elementwise:
     were before the step. The driver ends with ``p ← p·(1 − h.lr·h.decay) − rate · direction``.
 
     Attributes:
-        advance: ``(h, g, p, state, scalars, rate)`` to the direction and the new state, none of
-            which may be ``g`` itself.
+        advance: ``(h, g, p, state, scalars, rate)`` to the direction and the new state.
         measure: ``(h, g, p, state, scalars)`` to three terms to add up over the tensor. If a sum is not
-            finite, the tensor is skipped. Without ``measure``, elements are skipped singly.
+            finite, the tensor is skipped, so let ``g * g`` be one of them. Without ``measure``, elements
+            are skipped singly.
         decide: ``(h, sums, scalars)`` to the factor in ``rate = h.lr · factor``, and the new scalars.
         reads_weight: otherwise the reference passes None for ``p``, which saves widening a bf16 weight.
     """
@@ -39,12 +39,20 @@ class Elementwise:
     decide: Callable[..., Any] | None = None
     reads_weight: bool = False
 
+    def __post_init__(self) -> None:
+        if (self.measure is None) != (self.decide is None):
+            raise ValueError("measure and decide come together: the one makes the sums that the other reads")
+
     @property
     def functions(self) -> list[Callable[..., Any]]:
         return [function for function in (self.advance, self.measure, self.decide) if function]
 
     def __str__(self) -> str:
         return f"{self.advance.__module__.rpartition('.')[2]}_{self.advance.__name__.strip('_')}"
+
+
+def fits_kernels(kernel: Elementwise | str, full_states: int, small_states: int) -> bool:
+    return full_states <= 2 and small_states <= (2 if isinstance(kernel, Elementwise) else 4)
 
 
 @dataclass(frozen=True)
@@ -55,8 +63,9 @@ class Rule:
         state: all that the weight keeps, by key.
         sums: for each ``yield`` of the reference, the sizes of its vectors. Kernels produce the same.
         kernel: elementwise math, or the name of hand-written kernels; or None, for ``unfused_because``.
-        full_state: the kernels' states of the weight's size, at most two. Each has its own format.
-        small_state: their other states, at most four, in fp32.
+        full_state: the kernels' states of the weight's size, at most two. Each has its own format, but
+            those that are coded share their blocks.
+        small_state: their other states, in fp32: at most four, or two scalars for elementwise math.
         by_matrix: the kernels need the weight's rows and columns, even if its state has no blocks.
     """
 
@@ -68,6 +77,19 @@ class Rule:
     small_state: tuple[str, ...] = ()
     by_matrix: bool = False
     unfused_because: str | None = None
+
+    def __post_init__(self) -> None:
+        codes = [spec.code for spec in self.state.values() if spec.code]
+        # A checkpoint records one block size for a weight, and a kernel walks one kind of block.
+        if len({code.block_size if isinstance(code, BlockCode) else code for code in codes}) > 1:
+            raise ValueError(f"the coded states of a weight must share their blocks, and {codes} do not")
+        full = [self.state[name] for name in self.full_state]
+        if any(spec.replicated or spec.shape != full[0].shape for spec in full):
+            raise ValueError(f"the states {self.full_state} must have the weight's shape, and shard with it")
+        if any(self.state[name].code for name in self.small_state):
+            raise ValueError(f"the small states {self.small_state} cannot be coded")
+        if self.kernel and not fits_kernels(self.kernel, len(full), len(self.small_state)):
+            raise ValueError(f"the kernels have no room for all of {self.full_state + self.small_state}")
 
     @property
     def codes(self) -> list[Code | None]:

@@ -33,15 +33,15 @@ FIELDS = (
     # Rounding. `scale_eps` holds the bits of an fp32.
     *("stochastic", "rounding_key", "first_element", "counter", "scale_eps"),
 )
-ENTRY = np.dtype([(name, np.int64) for name in FIELDS])
+ROW = np.dtype([(name, np.int64) for name in FIELDS])
 
 RowsPerTile = Callable[[int, bool], int]  # a back end's choice, from the columns and `Rule.by_matrix`
 
 
-class Entry(NamedTuple):
+class TableRow(NamedTuple):
     """One weight's row of the table, and the memory that the row points into."""
 
-    row: bytes
+    fields: bytes
     workspace: Tensor
 
 
@@ -52,14 +52,13 @@ def has_rows(rule: Rule) -> bool:
 def variant_of(info: ParamInfo) -> Variant:
     rule = info.rule
     assert rule.kernel is not None
-    dtypes = tuple(code.dtype if code else torch.float32 for code in rule.codes)
-    return Variant(
-        rule.kernel, info.param.dtype, dtypes, any(code and code.stochastic for code in rule.codes)
-    )
+    formats = tuple(rule.state[name].format for name in rule.full_state)
+    stochastic = tuple(code is not None and code.stochastic for code in rule.codes)
+    return Variant(rule.kernel, info.param.dtype, formats, stochastic, len(rule.small_state))
 
 
 def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
-    shard, code = info.shard, next(iter(info.rule.codes), None)
+    shard, code = info.shard, next(filter(None, info.rule.codes), None)  # all have the same blocks
     numel = math.prod(shard.local_shape)
     columns = math.prod(shard.shape[1:]) if has_rows(info.rule) else flat_columns
     rows = -(-numel // columns)
@@ -82,7 +81,7 @@ def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dic
     }
 
 
-def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> Entry:
+def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> TableRow:
     fields, rule = sizes(info, flat_columns, rows_per_tile), info.rule
     # Scratch is PITCH scalars; a matrix adds two vectors over its columns and two over its rows.
     scratch = PITCH + rule.by_matrix * 2 * (padded(fields["columns"]) + padded(fields["rows"]))
@@ -99,11 +98,11 @@ def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> 
     fields["partials"] = fields["scratch"] + 4 * scratch
     for index in range(2):  # the elementwise driver always has two scalars: lend it those that a rule lacks
         fields.setdefault(f"small_{index}", fields["scratch"] + 4 * (PITCH - 1 - index))
-    return Entry(np.array([fields.get(name, 0) for name in FIELDS], np.int64).tobytes(), workspace)
+    return TableRow(np.array([fields.get(name, 0) for name in FIELDS], np.int64).tobytes(), workspace)
 
 
-def join(entries: Sequence[Entry]) -> np.ndarray:
-    return np.frombuffer(bytearray().join([entry.row for entry in entries]), ENTRY)
+def join(rows: Sequence[TableRow]) -> np.ndarray:
+    return np.frombuffer(bytearray().join([row.fields for row in rows]), ROW)
 
 
 def tiles_of(table: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +114,7 @@ def tiles_of(table: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def refresh(table: np.ndarray, variant: Variant, inputs: Inputs) -> None:
     """Fill in what changes from step to step."""
     table["grad"] = inputs.grad_addresses
-    if variant.weight_dtype != torch.float32 or variant.stochastic_codes:
+    if variant.weight_dtype != torch.float32 or any(variant.stochastic_codes):
         columns = table["rounding_key"], inputs.steps, table["first_element"]
         # On a single row, Python's integers are ten times as fast as NumPy's arrays.
         table["counter"] = first_counter(*(columns if len(table) > 1 else (each.item() for each in columns)))

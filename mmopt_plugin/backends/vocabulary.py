@@ -5,21 +5,23 @@ Besides these, the math may use ``+ - * /``, ``<`` and ``>``, and call other fun
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.rule import Elementwise
+
 # A tensor here, a SIMD vector on the CPU and a chunk in Triton.
 Values: TypeAlias = Any
-Several: TypeAlias = tuple[Values, ...]
+ValueTuple: TypeAlias = tuple[Values, ...]
 
 
-def ema(average: Tensor, value: Tensor, share: float) -> Tensor:
-    """``share`` is ``1 − β``: rounded to fp32, that keeps the digits that ``β`` itself would lose."""
-    return average.lerp(value, share)
+def ema(average: Tensor, value: Tensor, one_minus_beta: float) -> Tensor:
+    """Rounded to fp32, ``1 − β`` keeps the digits that ``β`` itself would lose."""
+    return average.lerp(value, one_minus_beta)
 
 
 def where(condition: Tensor | bool, chosen: Values, otherwise: Values) -> Values:
@@ -45,6 +47,15 @@ def minimum(values: Tensor, most: Values) -> Tensor:
     return values.clamp_max(most)
 
 
+def with_helpers(functions: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """The functions, and all those that they call."""
+    found = list(functions)
+    for function in found:  # the list grows meanwhile
+        used = map(function.__globals__.get, function.__code__.co_names)
+        found += [each for each in used if isinstance(each, FunctionType) and each not in found]
+    return found
+
+
 def translate(
     function: Callable[..., Any],
     words: Mapping[str, Any],
@@ -56,6 +67,42 @@ def translate(
     for name in set(function.__code__.co_names) - words.keys():
         if isinstance(scope.get(name), FunctionType):
             scope[name] = translate(scope[name], words, compile_, constant)
-        elif isinstance(scope.get(name), float):
+        elif isinstance(scope.get(name), (int, float)):
             scope[name] = constant(scope[name])
     return compile_(FunctionType(function.__code__, scope))
+
+
+# A kernel always has two states and two scalars. These three hand the math as many as its rule declares, and
+# hand the others back unchanged. `kernel_functions` binds the names in capitals.
+ADVANCE: Any = None
+MEASURE: Any = None
+DECIDE: Any = None
+STATES = SCALARS = 0
+
+
+def _padded_advance(
+    h: Values, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
+) -> ValueTuple:
+    direction, new = ADVANCE(h, g, p, state[:STATES], scalars[:SCALARS], rate)
+    first, second = new + state[STATES:]
+    return direction, first, second
+
+
+def _padded_measure(h: Values, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    first, second, third = MEASURE(h, g, p, state[:STATES], scalars[:SCALARS])
+    return first, second, third
+
+
+def _padded_decide(h: Values, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
+    factor, new = DECIDE(h, sums, scalars[:SCALARS])
+    first, second = new + scalars[SCALARS:]
+    return factor, first, second
+
+
+def kernel_functions(math: Elementwise, states: int, scalars: int) -> list[Callable[..., Any]]:
+    """``math.functions`` as the fused drivers call them, ready for ``translate``."""
+    bound = dict(
+        ADVANCE=math.advance, MEASURE=math.measure, DECIDE=math.decide, STATES=states, SCALARS=scalars
+    )
+    adapters = (_padded_advance, _padded_measure, _padded_decide)[: len(math.functions)]
+    return [FunctionType(adapter.__code__, {**globals(), **bound}) for adapter in adapters]

@@ -45,10 +45,14 @@ class Algorithm:
         at_step: fills in what depends on the step count. It gets floats or NumPy arrays, and must give
             the same bits for both: ``np.float_power`` does, and ``**`` does not.
         probe_settings: for the first-use check, where a user's settings might be ill-conditioned.
-        is_8bit: whether a group has asked for 8-bit state.
+        is_quantised: whether a group has asked for quantised state.
+        explain_size: why a weight's state is large, and the cure, if one of its own settings is the cause.
         needs_whole_tensors: whether flattened weights would make it another optimizer for a group.
         modes: flags that come from the constructor on loading, and are in a group only while they are on.
             Each has the factor by which it changes the next step's size, given a group and a step count.
+        is_original: whether the original saved this group, given all keys of the state. torch's and
+            bitsandbytes' optimizers are recognised without it.
+        import_state: from the original's layout to unquantised state; and ``import_group`` for a group.
         resume: finishes any conversion of loaded state that had to wait for the weights.
         export_state: from unquantised state to the original's layout; and ``export_group`` for a group.
     """
@@ -61,10 +65,14 @@ class Algorithm:
     structure: Callable[[Group], Hashable] = lambda group: None
     at_step: Callable[[Any, Any], Any] | None = None
     probe_settings: Group = field(default_factory=dict)
-    is_8bit: Callable[[Group], bool] = lambda group: False
+    is_quantised: Callable[[Group], bool] = lambda group: False
+    explain_size: Callable[[Shape, Group, Rule], str | None] = lambda shape, group, rule: None
     needs_whole_tensors: Callable[[Group], bool] = lambda group: True
     modes: Mapping[str, Callable[[Group, int], float] | None] = field(default_factory=dict)
     packing: Packing = field(default_factory=Packing)
+    is_original: Callable[[Group, set[str]], bool] = lambda group, state_keys: False
+    import_state: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    import_group: Callable[[dict[str, Any]], dict[str, Any]] = dict
     resume: Callable[[Tensor, State], State] = lambda param, state: state
     export_state: Callable[[Tensor, dict[str, Any]], dict[str, Any]] = lambda param, state: state
     export_group: Callable[[Group], dict[str, Any]] = dict

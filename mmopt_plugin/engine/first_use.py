@@ -41,7 +41,7 @@ def _failure(
     algorithm: Algorithm, variant: Variant, device: torch.device, columns: int, group: Group
 ) -> str | None:
     probe = {**group, "weight_decay": 0.1, **algorithm.probe_settings}
-    probe["min_8bit_size"] = 0 if torch.int8 in variant.state_dtypes else 1 << 62
+    probe["min_8bit_size"] = 0 if variant.is_coded else 1 << 62
     expected = _probe(algorithm, variant, device, columns, probe, "reference")
     try:
         actual = _probe(algorithm, variant, device, columns, probe, "triton")

@@ -37,7 +37,7 @@ def read(
             name = describe_parameter(group, position, index + position)
             try:
                 if state and "format_version" not in old:
-                    state = _cleaned(foreign.convert_state(algorithm.name, state), name)
+                    state = _cleaned(algorithm.import_state(foreign.plain_state(state)), name)
                     if state.keys() & algorithm.own_keys:
                         state.setdefault("step", old.get("step", 0))
                 if state:
@@ -93,10 +93,13 @@ def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[st
             f"it has format version {old['format_version']!r}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade mmopt_plugin to load a newer format"
         )
-    name = str(old.get("algorithm")).partition("+")[0] if is_ours else foreign.identify(old, state_keys)
+    if is_ours or isinstance(old.get("algorithm"), str):  # export_state_dict names it too
+        name = str(old.get("algorithm")).partition("+")[0]
+    else:
+        name = algorithm.name if algorithm.is_original(old, state_keys) else foreign.identify(old, state_keys)
     if name != algorithm.name:
         raise ValueError(f"it is the state of another algorithm: {name}, not {algorithm.name}")
-    old = old if is_ours else foreign.convert_group(name, old)
+    old = old if is_ours else algorithm.import_group(foreign.plain_group(old))
     return {key: value for key, value in old.items() if key not in (*_FROM_CONSTRUCTOR, *algorithm.modes)}
 
 

@@ -214,11 +214,11 @@ class FusedOptimizer(Optimizer):
         if "state size" in said or elements < 1.01 * self._sized_elements:  # groups may come one by one
             return
         self._sized_elements = elements
-        if message := state_size.surprise(
+        if surprise := state_size.surprise(
             self._algorithm, type(self).__name__, self.param_groups, self.state
         ):
             said.add("state size")
-            log.warn(message) if "more than AdamW's" in message else log.logger.warning(message)
+            (log.warn if surprise.exceeds_adamw else log.logger.warning)(surprise.message)
 
     def _after_loading(self) -> None:
         pass

@@ -31,7 +31,7 @@ _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 
 
 class _CAME(FusedOptimizer):
-    _algorithm = came(is_8bit=lambda group: False)
+    _algorithm = came(is_quantised=lambda group: False)
 
     def _respell(self, settings: Group) -> dict[str, Any]:
         respelt = dict(settings)
@@ -119,7 +119,7 @@ class CAMEWrapper(_CAME):
 class CAME8BitWrapper(_CAME):
     """:class:`CAMEWrapper` with the momentum of large factored tensors in 8 bits: 1 byte per parameter."""
 
-    _algorithm = came(is_8bit=lambda group: True)
+    _algorithm = came(is_quantised=lambda group: True)
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class CautiousCAME(_CAME):
     The mask is from Liang et al. 2024, *Cautious Optimizers* (arXiv 2411.16085).
     """
 
-    _algorithm = came(is_8bit=lambda group: group["optim_bits"] == 8)
+    _algorithm = came(is_quantised=lambda group: group["optim_bits"] == 8)
 
     def __init__(
         self,

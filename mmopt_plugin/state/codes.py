@@ -51,6 +51,7 @@ class Int8Code:
 
     block_size: int
     stochastic: bool = False
+    name: ClassVar[str] = "int8"
     dtype: ClassVar[torch.dtype] = torch.int8
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -91,6 +92,7 @@ class LogCode:
 
     block_size: int
     stochastic: ClassVar[bool] = True
+    name: ClassVar[str] = "log8"
     dtype: ClassVar[torch.dtype] = torch.uint8
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -127,6 +129,7 @@ class HalfCode:
 
     eps: float = 0.0
     stochastic: ClassVar[bool] = False
+    name: ClassVar[str] = "fp16"
     dtype: ClassVar[torch.dtype] = torch.float16
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:

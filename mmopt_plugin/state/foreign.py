@@ -1,4 +1,4 @@
-"""Reads the checkpoints of the original optimizers into our keys, unquantised."""
+"""Reads the checkpoints of torch and bitsandbytes. An algorithm adds what is particular to its original."""
 
 from __future__ import annotations
 
@@ -21,28 +21,18 @@ def keys_of(states: Sequence[Mapping[str, Any]]) -> set[str]:
 
 
 def identify(group: Mapping[str, Any], keys: set[str]) -> str:
-    """Name the algorithm that saved a group without a format version, given all keys of the state."""
-    if isinstance(group.get("algorithm"), str):  # from export_state_dict
-        return group["algorithm"]
+    """Name the optimizer of torch or bitsandbytes that saved a group, given all keys of the state."""
     betas = tuple(group.get("betas", ()))
-    if len(betas) == 3 and ("clip_threshold" in group or "eps1" in group):
-        return "CAME"
-    if "r_epsilon" in group:
-        return "DoWG"
-    if "beta" in group and "eps" in group and keys <= {"step", "exp_avg", "qs_val_1"}:
-        return "CAdamW"
-    if "max_unorm" in group:
-        return "LARS"
     if "decoupled_weight_decay" in group and "amsgrad" not in group:
         return "NAdam" if "momentum_decay" in group else "RAdam"
-    if "amsgrad" in group or keys & {"exp_avg_sq", "state2"}:
+    if "amsgrad" in group or (len(betas) == 2 and keys & {"exp_avg_sq", "state2"}):
         is_coupled = group.get("decoupled_weight_decay") is False and group.get("weight_decay")
         return "Adam, whose decay is added to the gradient" if is_coupled else "AdamW"
     # bitsandbytes gives all its optimizers the same keys, with betas=(momentum, dampening) for LARS.
     if len(betas) == 2 and group.get("eps") == 0 and ("unorm_vec" in keys or betas[1] < betas[0]):
         return "LARS"
     if len(betas) == 2 and not group.get("eps") and keys <= {"step", "exp_avg", "state1"}:
-        return "Lion"
+        return "Lion"  # other projects' look the same
     if len(betas) == 2 and "t_alpha" in group and not keys:  # bitsandbytes' before its first step
         return "AdamW"
     return f"another optimizer (settings: {', '.join(sorted(set(group) - {'params'}))})"
@@ -54,47 +44,23 @@ def may_be_adam(group: Mapping[str, Any]) -> bool:
     return "amsgrad" in group and bool(group.get("weight_decay")) and not is_named
 
 
-def convert_group(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
-    converted = {key: value for key, value in group.items() if key not in _UNREAD_SETTINGS}
-    if algorithm in ("LARS", "Lion"):
-        converted.pop("eps", None)
-    if algorithm == "LARS" and "betas" in converted:
-        converted["momentum"], converted["dampening"] = converted.pop("betas")
-    if algorithm == "Lion" and (not group.get("weight_decouple", True) or group.get("fixed_decay")):
-        raise ValueError("it was saved with weight_decouple=False or fixed_decay=True, which Lion lacks")
-    return converted
+def plain_group(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _UNREAD_SETTINGS}
 
 
-def convert_state(algorithm: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    converted = {key: value for key, value in _unnested(state).items() if value is not None}
+def plain_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """With bitsandbytes' two numbered states decoded, under torch's names for Adam's."""
+    plain = {key: value for key, value in _unnested(state).items() if value is not None}
     for unread in ("RMS", "unorm_vec"):
-        converted.pop(unread, None)
-
-    if "state1" in converted:
-        converted["momentum_buffer" if algorithm == "LARS" else "exp_avg"] = _pop_bnb_state(converted, 1)
-    if "state2" in converted:
-        converted["exp_avg_sq"] = _pop_bnb_state(converted, 2)
-    if "momentum_buffer" in converted:
-        converted["momentum_started"] = torch.ones(1)
-    if isinstance(converted.get("exp_avg"), list):  # Sana's 8-bit chunks of rows, or OneTrainer's
-        chunks = [{"data": c["value"], **c} if "value" in c else c for c in converted["exp_avg"]]
-        converted["exp_avg"] = torch.cat([c["data"].float() * c["scale"] + c["min"] for c in chunks])
-    if "exp_avg_sq_hat" in converted:
-        converted["max_exp_avg_sq"] = _widened(converted.pop("exp_avg_sq_hat")).square()
-    if "qs_val_1" in converted:
-        converted["exp_avg"] = converted["exp_avg"].float() * converted.pop("qs_val_1")
-    if "r_prev" in converted:
-        r, v = (converted.pop(key).flatten()[:1].double() for key in ("r_prev", "v_prev"))
-        converted.update(max_distance=r, weighted_grad_norm=v.sqrt() / r)
-    return converted
+        plain.pop(unread, None)
+    for number, name in enumerate(("exp_avg", "exp_avg_sq"), 1):
+        if f"state{number}" in plain:
+            plain[name] = _pop_bnb_state(plain, number)
+    return plain
 
 
 def _unnested(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**{key: value for key, value in state.items() if key != _BNB_STATE}, **state.get(_BNB_STATE, {})}
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _pop_bnb_state(state: dict[str, Any], number: int) -> Tensor:

@@ -42,10 +42,18 @@ def _signed(word: int) -> int:
     return ((word + (1 << 31)) & _WORD) - (1 << 31)
 
 
+def _shift_right(words: Tensor, bits: int, out: Tensor | None) -> Tensor:
+    """By 8 bits or more. torch shifts only signed words, so the copies of the sign are masked off."""
+    if words.is_mps:
+        # Apple's GPUs have no shift in torch 2.4. The bits that stay fit into an fp32, so this is exact.
+        shifted = (words & -(1 << bits)).float().mul_(2.0**-bits).int()
+        return torch.bitwise_and(shifted, _WORD >> bits, out=out)
+    return torch.bitwise_right_shift(words, bits, out=out).bitwise_and_(_WORD >> bits)
+
+
 def _fold(words: Tensor, bits: int, spare: Tensor | None = None) -> Tensor:
-    """``x ^= x >> bits``. torch shifts only signed words, so the copies of the sign are masked off."""
-    shifted = torch.bitwise_right_shift(words, bits, out=spare).bitwise_and_(_WORD >> bits)
-    return words.bitwise_xor_(shifted)
+    """``x ^= x >> bits``."""
+    return words.bitwise_xor_(_shift_right(words, bits, spare))
 
 
 def high_words(runs: Sequence[tuple[int, int]], words: Tensor, spare: Tensor) -> Tensor:
@@ -83,10 +91,9 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, words: Tensor, spar
 
 
 def _truncate_with_noise(values: Tensor, words: Tensor, dropped_bits: int) -> None:
-    noise = words.bitwise_right_shift_(32 - dropped_bits).bitwise_and_((1 << dropped_bits) - 1)
+    noise = _shift_right(words, 32 - dropped_bits, words)
     bits = values.view(torch.int32)
     if not values.is_cpu or dropped_bits < 16:
-        bits.clamp_max_(
-            0x7FFF0000
-        )  # a NaN from a GPU or from fp16 is all ones, and would carry into the sign
+        # A NaN from a GPU or from fp16 is all ones, and would carry into the sign.
+        bits.clamp_max_(0x7FFF0000)
     bits.add_(noise).bitwise_and_(-(1 << dropped_bits))

@@ -40,6 +40,11 @@ class StateSpec:
     initial: float = 0.0
     optional: bool = False
 
+    @property
+    def format(self) -> str:
+        """The name by which the kernels know how it is stored."""
+        return self.code.name if self.code else "fp32"
+
     def nbytes(self, weight_dtype: torch.dtype) -> int:
         if self.code is None:
             return math.prod(self.shape) * arithmetic_dtype(weight_dtype).itemsize

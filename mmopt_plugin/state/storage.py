@@ -64,6 +64,10 @@ def _initial(spec: StateSpec, weight: Tensor, part: Shard) -> _Stored:
     shape = part.local_part(spec.shape)
     if spec.code is None:
         return _Stored(weight.new_full(shape, spec.initial, dtype=arithmetic_dtype(weight.dtype)))
+    if spec.initial:
+        return _Stored(
+            *spec.code.encode(weight.new_full(shape, spec.initial, dtype=torch.float32)), spec.code
+        )
     scales = weight.new_zeros(part.local_part(spec.code.scale_shape(spec.shape)), dtype=torch.float32)
     return _Stored(weight.new_zeros(shape, dtype=spec.code.dtype), scales, spec.code)
 

@@ -117,9 +117,9 @@ def _lack_a_c_compiler(monkeypatch):
 
 def _leave_out_a_stage(monkeypatch):
     stages = batch.elementwise.stages
-    report_only = stages(lion.SIGN_DESCENT)[1]
+    report_only = stages(lion.SIGN_DESCENT, 1, 0)[1]
     monkeypatch.setattr(
-        batch.elementwise, "stages", lambda kernel: [stages(kernel)[0], report_only, stages(kernel)[2]]
+        batch.elementwise, "stages", lambda *args: [stages(*args)[0], report_only, stages(*args)[2]]
     )
     return "disagrees with the reference"
 

@@ -21,6 +21,7 @@ from support.optimizer_cases import (
     every_fused_backend,
     noise,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmopt_plugin import Lion, PytorchLARS
 
@@ -137,3 +138,19 @@ def test_replicas_agree_with_each_other_and_the_reference(case, dtype, backend):
         runs.append(Run(case, each, dtype=dtype).steps(2))
     assert_same_bits(runs[0].params, runs[1].params)
     assert_moved_alike(runs[0].params, runs[2].params, runs[2].start, 2e-2)
+
+
+class _WithoutShifts(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert "shift" not in str(operator)
+        return operator(*args, **kwargs or {})
+
+
+@every_half_dtype
+def test_apples_gpus_get_the_same_bits_without_the_shift_that_torch_2_4_lacks_there(dtype, monkeypatch):
+    expected = Run(BY_NAME["DoWG8bit"], REFERENCE, [(90, 400)], dtype).steps(3)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    with _WithoutShifts():
+        actual = Run(BY_NAME["DoWG8bit"], REFERENCE, [(90, 400)], dtype).steps(3)
+    assert_same_bits(actual.params, expected.params)
+    assert_same_bits(actual.state_tensors(), expected.state_tensors())

@@ -59,7 +59,7 @@ def variant_of(info: ParamInfo) -> Variant:
     return table.variant_of(info)
 
 
-def describe(info: ParamInfo) -> table.Entry:
+def describe(info: ParamInfo) -> table.TableRow:
     rows = math.prod(info.shard.local_shape[:1])
     return table.describe(info, _FLAT_COLUMNS, functools.partial(_rows_per_tile, rows))
 
@@ -71,15 +71,14 @@ class Batch:
     threads. The tiles are the same either way, and so is every bit of the result.
     """
 
-    def __init__(self, variant: Variant, hyperparameters: Any, entries: Sequence[table.Entry]) -> None:
+    def __init__(self, variant: Variant, hyperparameters: Any, rows: Sequence[table.TableRow]) -> None:
         self._variant, self._function = variant, compiled(variant, hyperparameters).ctypes
-        self._table = table.join(entries)
-        self._hyperparameters = np.empty((len(entries), len(hyperparameters._fields)))
+        self._table = table.join(rows)
+        self._hyperparameters = np.empty((len(rows), len(hyperparameters._fields)))
         self._tables = _address(self._table), _address(self._hyperparameters)
         stages = len(stages_of(variant.kernel))
         self._steps = stages + stages // 2
-        is_coded = any(dtype != torch.float32 for dtype in variant.state_dtypes)
-        self._staging_size = padded(int(self._table["block"].max())) * is_coded + LANES
+        self._staging_size = padded(int(self._table["block"].max())) * variant.is_coded + LANES
         self._threads = 0
 
     def begin(self, inputs: Inputs) -> None:

@@ -72,11 +72,11 @@ def _root(statistic: Floats) -> Floats:
 @inline
 def _clip_divisor(t: Tile, h: Any, sum_of_squares: float) -> float:
     """It holds the second moment's bias correction too."""
-    return max(1 / h.gain2, math.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold)
+    return max(1 / h.v_correction, math.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold)
 
 
 @inline
-def _kept(h: Any) -> float:
+def _decay_factor(h: Any) -> float:
     return 1 - h.lr * h.decay - h.fixed_decay
 
 
@@ -98,14 +98,19 @@ def _accumulate(t: Tile, index: int, values: Floats) -> None:
 
 def _measure_gradient(t: Tile, h: Any) -> None:
     first, second, new_rows, _ = _vector_starts(t)
-    row_statistic, share2, eps1, per_column = t.small[0], h.share2, f32(h.eps1), f32(1 / t.columns)
+    row_statistic, one_minus_beta2, eps1, per_column = (
+        t.small[0],
+        h.one_minus_beta2,
+        f32(h.eps1),
+        f32(1 / t.columns),
+    )
     row_total = 0.0
     for row in range(t.first_row, t.end_row):
         start, squares = row * t.columns, splat(0)
         for j in range(0, t.columns, LANES):
             g = load(t.grad, start + j, t.columns - j)
             squares += g * g
-        statistic = ema(row_statistic[row], total(squares) * per_column + eps1, share2)
+        statistic = ema(row_statistic[row], total(squares) * per_column + eps1, one_minus_beta2)
         t.scratch[new_rows + row] = statistic
         row_total += statistic
         inverse = f32(1) / max(statistic, f32(TINY))
@@ -118,9 +123,9 @@ def _measure_gradient(t: Tile, h: Any) -> None:
 
 
 @inline
-def _column_statistic(t: Tile, old: Any, j: int, share: float, eps: float) -> Floats:
+def _column_statistic(t: Tile, old: Any, j: int, one_minus_beta: float, eps: float) -> Floats:
     means = load(t.sums, LANES + j, LANES) / t.global_rows
-    return ema(load(old, j, t.columns - j), means + eps, share)
+    return ema(load(old, j, t.columns - j), means + eps, one_minus_beta)
 
 
 @inline
@@ -133,7 +138,7 @@ def _factor_gradient(t: Tile, h: Any) -> None:
     column_statistic = t.small[1]
     energy = splat(t.sums[0]) * 0  # a NaN or inf in any sum ends up in here
     for j in range(0, t.columns, LANES):
-        factor = _column_factor(t, _column_statistic(t, column_statistic, j, h.share2, h.eps1))
+        factor = _column_factor(t, _column_statistic(t, column_statistic, j, h.one_minus_beta2, h.eps1))
         store(t.scratch, first + j, LANES, factor)
         norm = sqrt(load(t.sums, second + j, LANES)) * factor
         energy += norm * norm + load(t.sums, first + j, LANES) * 0
@@ -143,15 +148,20 @@ def _factor_gradient(t: Tile, h: Any) -> None:
     divisor = _clip_divisor(t, h, total(energy))
     for j in range(0, t.columns, LANES):
         store(t.scratch, first + j, LANES, load(t.scratch, first + j, LANES) / divisor)
-        store(column_statistic, j, t.columns - j, _column_statistic(t, column_statistic, j, h.share2, h.eps1))
+        store(
+            column_statistic,
+            j,
+            t.columns - j,
+            _column_statistic(t, column_statistic, j, h.one_minus_beta2, h.eps1),
+        )
 
 
 @inline
 def _update_and_momentum(
-    t: Tile, index: int, count: int, column: int, row_factor: float, scale: Any, share1: float
+    t: Tile, index: int, count: int, column: int, row_factor: float, scale: Any, one_minus_beta1: float
 ) -> tuple[Floats, Floats]:
     u = load(t.grad, index, count) * row_factor * load(t.scratch, LANES + column, LANES)
-    return u, ema(load_state(t.first, index, count, scale), u, share1)
+    return u, ema(load_state(t.first, index, count, scale), u, one_minus_beta1)
 
 
 def _measure_residual(t: Tile, h: Any) -> None:
@@ -160,7 +170,7 @@ def _measure_residual(t: Tile, h: Any) -> None:
         return
     first, second, row_factors, confidences = _vector_starts(t)
     counts = splat(0), splat(0)
-    row_statistic, row_residual, share1 = t.small[0], t.small[2], h.share1
+    row_statistic, row_residual, one_minus_beta1 = t.small[0], t.small[2], h.one_minus_beta1
     for row in range(t.first_row, t.end_row, LANES):
         statistic = load(t.scratch, row_factors + row, t.end_row - row)
         store(row_statistic, row, t.end_row - row, statistic)
@@ -176,7 +186,7 @@ def _measure_residual(t: Tile, h: Any) -> None:
             for j in range(part * t.block, stop, LANES):
                 i = row * t.columns + j
                 _look_ahead(t, t.grad, i)
-                u, m = _update_and_momentum(t, i, stop - j, j, row_factor, scale, share1)
+                u, m = _update_and_momentum(t, i, stop - j, j, row_factor, scale, one_minus_beta1)
                 if holds_fp32(t.first.values):
                     store(t.first.values, i, stop - j, m)
                 if CAUTIOUS:
@@ -190,7 +200,7 @@ def _measure_residual(t: Tile, h: Any) -> None:
     for row in range(t.first_row, t.end_row, LANES):
         n = t.end_row - row
         means = load(t.scratch, confidences + row, n) / t.columns + h.eps2
-        store(row_residual, row, n, ema(load(row_residual, row, n), means, h.share3))
+        store(row_residual, row, n, ema(load(row_residual, row, n), means, h.one_minus_beta3))
         statistic = load(row_residual, row, n)  # 0 beyond the last row
         store(t.scratch, confidences + row, n, 1 / _root(statistic))
         row_totals += statistic
@@ -204,7 +214,7 @@ def _factor_residual(t: Tile, h: Any) -> None:
         return
     second, column_residual = _vector_starts(t)[1], t.small[3]
     for j in range(0, t.columns, LANES):
-        statistic = _column_statistic(t, column_residual, j, h.share3, h.eps2)
+        statistic = _column_statistic(t, column_residual, j, h.one_minus_beta3, h.eps2)
         store(column_residual, j, t.columns - j, statistic)
         store(t.scratch, second + j, t.columns - j, _column_factor(t, statistic))
 
@@ -213,7 +223,11 @@ def _descend(t: Tile, h: Any) -> None:
     if t.outcome[0]:
         return
     _, second, row_factors, confidences = _vector_starts(t)
-    lr, kept, share1 = h.lr * h.gain1 * h.gain3, _kept(h), h.share1
+    lr, decay_factor, one_minus_beta1 = (
+        h.lr * h.m_correction * h.residual_correction,
+        _decay_factor(h),
+        h.one_minus_beta1,
+    )
     if CAUTIOUS:
         lr /= _agreement(t, second)
     for row in range(t.first_row, t.end_row):
@@ -228,30 +242,32 @@ def _descend(t: Tile, h: Any) -> None:
                 if holds_fp32(t.first.values):
                     m = load(t.first.values, i, n)
                 else:
-                    _, m = _update_and_momentum(t, i, n, j, row_factor, scale, share1)
+                    _, m = _update_and_momentum(t, i, n, j, row_factor, scale, one_minus_beta1)
                     extremes = stage_state(t.first, start, i, n, m, extremes)
                 if lr != 0:
                     update = m * confidence * load(t.scratch, second + j, LANES)
                     if CAUTIOUS:
                         update = where(m * load(t.grad, i, n) > 0, update, 0.0)
-                    store_weight(t, i, n, load(t.weight, i, n) * kept - lr * update)
+                    store_weight(t, i, n, load(t.weight, i, n) * decay_factor - lr * update)
             commit_block(t, t.first, block, start, stop, extremes)
 
 
 @inline
-def _normalised(t: Tile, index: int, count: int, share2: float, eps1: float) -> tuple[Floats, Floats]:
+def _normalised(
+    t: Tile, index: int, count: int, one_minus_beta2: float, eps1: float
+) -> tuple[Floats, Floats]:
     g = load(t.grad, index, count)
-    v = ema(load(t.second.values, index, count), g * g + eps1, share2)
+    v = ema(load(t.second.values, index, count), g * g + eps1, one_minus_beta2)
     return g / _root(v), v
 
 
 def _measure_unfactored(t: Tile, h: Any) -> None:
-    energy, share2, eps1 = 0.0, h.share2, h.eps1
+    energy, one_minus_beta2, eps1 = 0.0, h.one_minus_beta2, h.eps1
     for block in blocks(t):
         start, stop = span(t, block)
         squares = splat(0)
         for i in range(start, stop, LANES):
-            u, v = _normalised(t, i, stop - i, share2, eps1)
+            u, v = _normalised(t, i, stop - i, one_minus_beta2, eps1)
             squares += u * u + v * 0
         energy += total(squares)
     t.partial[0] = energy
@@ -265,34 +281,42 @@ def _advance_unfactored(t: Tile, h: Any) -> None:
     """A cautious step waits for the counts, and takes another sweep."""
     if t.outcome[0]:
         return
-    lr, kept, share1, share2, eps1 = h.lr * h.gain1, _kept(h), h.share1, h.share2, h.eps1
+    lr, decay_factor, one_minus_beta1, one_minus_beta2, eps1 = (
+        h.lr * h.m_correction,
+        _decay_factor(h),
+        h.one_minus_beta1,
+        h.one_minus_beta2,
+        h.eps1,
+    )
     clip, counts = 1 / _clip_divisor(t, h, t.sums[0]), (splat(0), splat(0))
     stop = min(t.end_row * t.columns, t.numel)
     for i in range(t.first_row * t.columns, stop, LANES):
         n = stop - i
-        u, v = _normalised(t, i, n, share2, eps1)
-        m = ema(load(t.first.values, i, n), u * clip, share1)
+        u, v = _normalised(t, i, n, one_minus_beta2, eps1)
+        m = ema(load(t.first.values, i, n), u * clip, one_minus_beta1)
         store(t.second.values, i, n, v)
         store(t.first.values, i, n, m)
         if CAUTIOUS:
             counts = _count(counts, m, load(t.grad, i, n))
         elif lr != 0:
-            store_weight(t, i, n, load(t.weight, i, n) * kept - lr * m)
+            store_weight(t, i, n, load(t.weight, i, n) * decay_factor - lr * m)
     t.partial[0], t.partial[1] = total(counts[0]), total(counts[1])
 
 
 def _weigh_unfactored(t: Tile, h: Any) -> None:
-    t.scratch[0] = h.lr * h.gain1 / _agreement(t, 0)
+    t.scratch[0] = h.lr * h.m_correction / _agreement(t, 0)
 
 
 def _descend_unfactored(t: Tile, h: Any) -> None:
     if t.outcome[0] or h.lr == 0:
         return
-    lr, kept = t.scratch[0], _kept(h)
+    lr, decay_factor = t.scratch[0], _decay_factor(h)
     stop = min(t.end_row * t.columns, t.numel)
     for i in range(t.first_row * t.columns, stop, LANES):
         m, g = load(t.first.values, i, stop - i), load(t.grad, i, stop - i)
-        store_weight(t, i, stop - i, load(t.weight, i, stop - i) * kept - lr * where(m * g > 0, m, 0.0))
+        store_weight(
+            t, i, stop - i, load(t.weight, i, stop - i) * decay_factor - lr * where(m * g > 0, m, 0.0)
+        )
 
 
 _MATRIX = _measure_gradient, _factor_gradient, _measure_residual, _factor_residual, _descend

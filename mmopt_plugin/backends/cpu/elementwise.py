@@ -21,9 +21,10 @@ from mmopt_plugin.backends.cpu.formats import (
     stage_state,
     store_weight,
 )
-from mmopt_plugin.backends.cpu.simd import LANES, load, splat, store, total, where
+from mmopt_plugin.backends.cpu.simd import LANES, first_lanes, load, splat, store, total, where
+from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
-from mmopt_plugin.backends.vocabulary import translate
+from mmopt_plugin.backends.vocabulary import kernel_functions, translate
 
 # Bound anew for each variant.
 ADVANCE: Any = None
@@ -51,7 +52,9 @@ def _measure(t: Tile, h: Any) -> None:
             n = stop - i
             state = load_state(t.first, i, n, scales[0]), load_state(t.second, i, n, scales[1])
             terms = MEASURE(h, load(t.grad, i, n), load(t.weight, i, n), state, scalars)
-            first, second, third = first + terms[0], second + terms[1], third + terms[2]
+            first += first_lanes(terms[0], n)
+            second += first_lanes(terms[1], n)
+            third += first_lanes(terms[2], n)
         first_sum += total(first)
         second_sum += total(second)
         third_sum += total(third)
@@ -64,18 +67,19 @@ def _decide(t: Tile, h: Any) -> None:
     sums = where(ok, t.sums[0], 0.0), where(ok, t.sums[1], 0.0), where(ok, t.sums[2], 0.0)
     t.scratch[1], t.scratch[2] = t.small[0][0], t.small[1][0]
     scalars = splat(t.scratch[1]), splat(t.scratch[2])
-    factor, new = DECIDE(h, sums, scalars)
+    factor, first, second = DECIDE(h, sums, scalars)
     t.outcome[0] = not ok
     store(t.outcome, 1, 1, factor)
     t.scratch[0] = h.lr * t.outcome[1]
-    store(t.small[0], 0, int(ok), (new + scalars)[0])
-    store(t.small[1], 0, int(ok), (new + scalars[1:])[1])
+    store(t.small[0], 0, int(ok), first)
+    store(t.small[1], 0, int(ok), second)
 
 
 def _update(t: Tile, h: Any) -> None:
     if not SKIPS_ELEMENTS and t.outcome[0]:
         return
-    rate, kept = h.lr if SKIPS_ELEMENTS else t.scratch[0], 1 - h.lr * h.decay
+    rate, decay_factor = h.lr if SKIPS_ELEMENTS else t.scratch[0], 1 - h.lr * h.decay
+    moves = rate != 0 or decay_factor != 1
     scalars, verdict = (splat(t.scratch[1]), splat(t.scratch[2])), 0.0
     for block in blocks(t):
         start, stop = span(t, block)
@@ -85,13 +89,13 @@ def _update(t: Tile, h: Any) -> None:
             n = stop - i
             g, p = load(t.grad, i, n), load(t.weight, i, n)
             state = load_state(t.first, i, n, scales[0]), load_state(t.second, i, n, scales[1])
-            direction, new = ADVANCE(h, g, p, state, scalars, rate)
-            moved, first, second = p * kept - rate * direction, new[0], (new + state[1:])[1]
+            direction, first, second = ADVANCE(h, g, p, state, scalars, rate)
+            moved = p * decay_factor - rate * direction
             ok = g * g < math.inf
             if SKIPS_ELEMENTS and not simd.every(ok):
                 verdict, moved = math.nan, where(ok, moved, p)
                 first, second = where(ok, first, state[0]), where(ok, second, state[1])
-            if rate != 0:
+            if moves:
                 store_weight(t, i, n, moved)
             first_extremes = stage_state(t.first, start, i, n, first, first_extremes)
             second_extremes = stage_state(t.second, start, i, n, second, second_extremes)
@@ -108,9 +112,8 @@ def stages(kernel: Elementwise) -> tuple[Callable[..., None], ...]:
     return (_update, _report) if kernel.measure is None else (_measure, _decide, _update)
 
 
-def bindings(kernel: Elementwise) -> dict[str, Any]:
-    functions = {"ADVANCE": kernel.advance, "MEASURE": kernel.measure, "DECIDE": kernel.decide}
-    compiled = {
-        name: translate(function, _WORDS, inline, float) for name, function in functions.items() if function
-    }
-    return {**compiled, "SKIPS_ELEMENTS": kernel.measure is None}
+def bindings(kernel: Elementwise, variant: Variant) -> dict[str, Any]:
+    functions = kernel_functions(kernel, len(variant.formats), variant.small_states)
+    compiled = (translate(function, _WORDS, inline, lambda number: number) for function in functions)
+    names = "ADVANCE", "MEASURE", "DECIDE"
+    return dict(zip(names, compiled, strict=False), SKIPS_ELEMENTS=kernel.measure is None)

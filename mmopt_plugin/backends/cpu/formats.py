@@ -12,6 +12,7 @@ from mmopt_plugin.backends.cpu.simd import (
     LANES,
     bits_of,
     count_from,
+    first_lanes,
     from_bits,
     holds_bf16,
     holds_fp16,
@@ -51,10 +52,11 @@ class Stored(NamedTuple):
     values: Pointer
     scales: Pointer
     staging: Pointer  # this thread's fp32 copy of the block that is being updated
+    stochastic: bool
 
 
 class Tile(NamedTuple):
-    """A table entry with typed pointers, and the rows that this call covers."""
+    """A row of the table with typed pointers, and the rows that this call covers."""
 
     weight: Pointer
     grad: Pointer
@@ -75,7 +77,6 @@ class Tile(NamedTuple):
     global_rows: int
     global_numel: int
     stochastic: bool
-    stochastic_codes: bool
     counter: int
     scale_eps: Any
 
@@ -94,8 +95,8 @@ def span(t: Tile, block: int) -> tuple[int, int]:
 
 
 @inline
-def ema(average: Floats, value: Floats, share: float) -> Floats:
-    return f32(1 - share) * average + f32(share) * value
+def ema(average: Floats, value: Floats, one_minus_beta: float) -> Floats:
+    return f32(1 - one_minus_beta) * average + f32(one_minus_beta) * value
 
 
 @inline
@@ -178,6 +179,7 @@ def stage_state(
     if not _is_coded(state):
         store(state.values, index, count, values)
         return extremes
+    values = first_lanes(values, count)  # the math need not give 0 for the lanes beyond the block
     store(state.staging, index - start, LANES, values)
     if holds_uint8(state.values):
         return maximum(values, extremes[0]), minimum(where(values > 0, values, math.inf), extremes[1])
@@ -191,9 +193,7 @@ def commit_block(
     if holds_uint8(state.values):
         _commit_logarithms(t, state, block, start, stop, extremes)
     elif _is_coded(state):
-        # Beside a second state, only that one's code is stochastic.
-        stochastic = t.stochastic_codes and holds_nothing(t.second.values)
-        _commit_signed(t, state, block, start, stop, largest(extremes[0]), stochastic)
+        _commit_signed(t, state, block, start, stop, largest(extremes[0]))
 
 
 @inline
@@ -213,9 +213,7 @@ def _commit_logarithms(
 
 
 @inline
-def _commit_signed(
-    t: Tile, state: Stored, block: int, start: int, stop: int, scale: Any, stochastic: bool
-) -> None:
+def _commit_signed(t: Tile, state: Stored, block: int, start: int, stop: int, scale: Any) -> None:
     if holds_fp16(state.values):
         scale = max(scale / f32(TOP_HALF) + t.scale_eps, f32(TINY))
     state.scales[block] = scale
@@ -226,7 +224,7 @@ def _commit_signed(
         values = load(state.staging, i - start, LANES) * inverse
         if holds_int8(state.values):
             level = magnitude(values) * TOP_CODE**2
-            if stochastic:
+            if state.stochastic:
                 below = truncate(sqrt(level))
                 code = where(level - below * below > _fractions(t, i) * (below + below + 1), below + 1, below)
                 code = minimum(code, TOP_CODE)

@@ -111,6 +111,10 @@ for _operation, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq
     _define([_operation], {Floats: lambda b, x, y, s=_symbol: b.fcmp_ordered(s, x, y)}, Mask)
 
 
+type_callable(operator.neg)(lambda context: lambda values: Floats if values == Floats else None)
+lower_builtin(operator.neg, Vector)(lambda context, builder, signature, args: builder.fneg(args[0]))
+
+
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     return Floats(value), lambda context, builder, signature, args: _as(
@@ -223,6 +227,10 @@ def _first(builder: Any, vector: Any, width: int, *, of: int) -> Any:
     return builder.shuffle_vector(vector, vector.type(None), ir.Constant(ir.VectorType(_I32, of), picks))
 
 
+def _below(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _lanes(range(LANES)), _splat(builder, builder.trunc(count, _I32)))
+
+
 def _access(
     builder: Any, array: Any, args: Any, plain: Callable[..., Any], masked: Callable[..., Any]
 ) -> None:
@@ -242,8 +250,20 @@ def _access(
             with then:
                 plain(address(width), width, size)
             remaining_cases.enter_context(otherwise)
-        mask = builder.icmp_signed("<", _lanes(range(LANES)), _splat(builder, builder.trunc(count, _I32)))
-        masked(f"v{LANES}{suffix}.p0", address(LANES), _I32(size), mask)
+        masked(f"v{LANES}{suffix}.p0", address(LANES), _I32(size), _below(builder, count))
+
+
+@intrinsic
+def first_lanes(_: Any, values: Any, count: Any) -> Any:
+    """With 0 in all but the first ``count`` lanes. A whole vector costs only a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = cgutils.alloca_once_value(builder, args[0])
+        with builder.if_then(builder.icmp_signed("<", args[1], args[1].type(LANES)), likely=False):
+            builder.store(builder.select(_below(builder, args[1]), args[0], _FLOATS(None)), result)
+        return builder.load(result)
+
+    return Floats(Floats, types.int64), emit
 
 
 @intrinsic

@@ -6,6 +6,7 @@ import collections
 import functools
 import hashlib
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -29,26 +30,22 @@ from mmopt_plugin.backends.cpu.simd import (
 from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
 from mmopt_plugin.backends.table import FIELDS
+from mmopt_plugin.backends.vocabulary import with_helpers
 
 # A kernel's steps repeat in threes: sweep the tiles, add up their sums, decide for the whole tensor.
 SWEEP, COLLECT, DECIDE = range(3)
-Entry = collections.namedtuple("Entry", FIELDS)  # type: ignore[misc]
-Task = collections.namedtuple("Task", "entry first_step end_step first_tile end_tile")
+TableRow = collections.namedtuple("TableRow", FIELDS)  # type: ignore[misc]
+Task = collections.namedtuple("Task", "tensor first_step end_step first_tile end_tile")
 # The argument of every thread. The first two fields are counters, which start at 0.
 Launch = collections.namedtuple(
     "Launch",
-    "threads_started tasks_claimed threads entries hyperparameters tasks staging task_count staging_size",
+    "threads_started tasks_claimed threads table hyperparameters tasks staging task_count staging_size",
 )
-_ENTRY, _TASK, _LAUNCH = (record._make([0] * len(record._fields)) for record in (Entry, Task, Launch))
+_TABLE_ROW, _TASK, _LAUNCH = (record._make([0] * len(record._fields)) for record in (TableRow, Task, Launch))
 
-_EXAMPLES = {
-    torch.float32: f32(0),
-    torch.bfloat16: np.uint16(0),
-    torch.float16: np.int16(0),
-    torch.int8: np.int8(0),
-    torch.uint8: np.uint8(0),
-    None: np.int32(0),
-}
+# A pointer's type tells the compiled code the format. See `simd.py` for the types that stand in for others.
+_WEIGHTS = {torch.float32: f32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+_FORMATS = {"fp32": f32(0), "fp16": np.int16(0), "int8": np.int8(0), "log8": np.uint8(0), None: np.int32(0)}
 
 
 @stage
@@ -59,7 +56,7 @@ def _nothing(t: Tile, h: Any) -> None:
 # `compiled` binds these names anew for each variant.
 _stage_0 = _stage_1 = _stage_2 = _stage_3 = _stage_4 = _nothing
 _WEIGHT = _FIRST = _SECOND = f32(0)
-_STOCHASTIC_CODES = False
+_STOCHASTIC_CODES = False, False
 _HYPERPARAMETERS = None
 
 
@@ -69,19 +66,19 @@ def _floats(address: int) -> Any:
 
 
 @inline
-def _sums(entry: Any, phase: int) -> tuple[int, int]:
-    return (entry.sums_0, entry.sums_0_size) if phase == 0 else (entry.sums_1, entry.sums_1_size)
+def _sums(fields: Any, phase: int) -> tuple[int, int]:
+    return (fields.sums_0, fields.sums_0_size) if phase == 0 else (fields.sums_1, fields.sums_1_size)
 
 
 @stage
-def _collect(entry: Any, phase: int) -> None:
+def _collect(fields: Any, phase: int) -> None:
     """Add the tiles' partial sums in order."""
-    address, size = _sums(entry, phase)
-    sums, partials = _floats(address), _floats(entry.partials)
-    stride = max(entry.sums_0_size, entry.sums_1_size)
+    address, size = _sums(fields, phase)
+    sums, partials = _floats(address), _floats(fields.partials)
+    stride = max(fields.sums_0_size, fields.sums_1_size)
     for j in range(0, size, LANES):
         added = splat(0)
-        for tile in range(entry.tiles):
+        for tile in range(fields.tiles):
             added += load(partials, tile * stride + j, LANES)
         store(sums, j, LANES, added)
 
@@ -95,49 +92,59 @@ def _work(address: int) -> None:
         if claimed >= launch.task_count:
             return
         task = read_record(launch.tasks, claimed, _TASK)
-        e = read_record(launch.entries, task.entry, _ENTRY)
-        h = read_record(launch.hyperparameters, task.entry, _HYPERPARAMETERS)
+        fields = read_record(launch.table, task.tensor, _TABLE_ROW)
+        h = read_record(launch.hyperparameters, task.tensor, _HYPERPARAMETERS)
         for step in range(task.first_step, task.end_step):
             phase, kind = divmod(step, 3)
             if kind == COLLECT:
-                _collect(e, phase)
+                _collect(fields, phase)
                 continue
             number = 2 * phase + (kind == DECIDE)
             first_tile, end_tile = (task.first_tile, task.end_tile) if kind == SWEEP else (0, 1)
             for count in range(end_tile - first_tile):
                 # A sweep starts where the last one ended, which the cache still holds.
                 tile = end_tile - 1 - count if phase == 1 else first_tile + count
-                partial = _floats(e.partials + 4 * tile * max(e.sums_0_size, e.sums_1_size))
+                partial = _floats(fields.partials + 4 * tile * max(fields.sums_0_size, fields.sums_1_size))
                 if kind == SWEEP and phase < 2:
-                    for j in range(0, _sums(e, phase)[1], LANES):
+                    for j in range(0, _sums(fields, phase)[1], LANES):
                         store(partial, j, LANES, splat(0))
                 t = Tile(
-                    pointer(e.weight, _WEIGHT),
-                    pointer(e.grad, _WEIGHT),
-                    Stored(pointer(e.state_0, _FIRST), _floats(e.scales_0), _floats(staging)),
+                    pointer(fields.weight, _WEIGHT),
+                    pointer(fields.grad, _WEIGHT),
                     Stored(
-                        pointer(e.state_1, _SECOND),
-                        _floats(e.scales_1),
-                        _floats(staging + 4 * launch.staging_size),
+                        pointer(fields.state_0, _FIRST),
+                        _floats(fields.scales_0),
+                        _floats(staging),
+                        _STOCHASTIC_CODES[0],
                     ),
-                    (_floats(e.small_0), _floats(e.small_1), _floats(e.small_2), _floats(e.small_3)),
-                    _floats(_sums(e, (number - 1) // 2)[0]),
+                    Stored(
+                        pointer(fields.state_1, _SECOND),
+                        _floats(fields.scales_1),
+                        _floats(staging + 4 * launch.staging_size),
+                        _STOCHASTIC_CODES[1],
+                    ),
+                    (
+                        _floats(fields.small_0),
+                        _floats(fields.small_1),
+                        _floats(fields.small_2),
+                        _floats(fields.small_3),
+                    ),
+                    _floats(_sums(fields, (number - 1) // 2)[0]),
                     partial,
-                    _floats(e.scratch),
-                    _floats(e.outcome),
-                    tile * e.tile_rows,
-                    min((tile + 1) * e.tile_rows, e.rows),
-                    e.rows,
-                    e.columns,
-                    e.numel,
-                    e.block,
-                    (e.columns + e.block - 1) // e.block,
-                    e.global_rows,
-                    e.global_numel,
-                    e.stochastic != 0,
-                    _STOCHASTIC_CODES,
-                    e.counter,
-                    np.int32(e.scale_eps).view(np.float32),
+                    _floats(fields.scratch),
+                    _floats(fields.outcome),
+                    tile * fields.tile_rows,
+                    min((tile + 1) * fields.tile_rows, fields.rows),
+                    fields.rows,
+                    fields.columns,
+                    fields.numel,
+                    fields.block,
+                    (fields.columns + fields.block - 1) // fields.block,
+                    fields.global_rows,
+                    fields.global_numel,
+                    fields.stochastic != 0,
+                    fields.counter,
+                    np.int32(fields.scale_eps).view(np.float32),
                 )
                 if number == 0:
                     _stage_0(t, h)
@@ -163,33 +170,43 @@ def _rebound(function: Any, bindings: dict[str, Any], name: str) -> Any:
 
 
 @functools.cache
-def _source_digest(algorithm_file: str) -> str:
+def _source_digest(files: frozenset[str]) -> str:
     """Numba's cache watches one file, but the compiled code comes from several."""
     backends = Path(__file__).parent.parent
-    files = [*backends.glob("cpu/*.py"), *backends.glob("*.py"), *backends.glob("../state/*.py")]
-    sources = [file.read_bytes() for file in (*sorted(files), Path(algorithm_file))]
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    ours = [*backends.glob("cpu/*.py"), *backends.glob("*.py"), *backends.glob("../state/*.py")]
+    sources = [file.read_bytes() for file in (*sorted(ours), *sorted(map(Path, files)))]
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+def _name(variant: Variant, hyperparameters: Any) -> str:
+    """It differs for any two kernels, and changes with their sources."""
+    kernel = variant.kernel
+    functions = with_helpers(kernel.functions) if isinstance(kernel, Elementwise) else []
+    files = frozenset(map(inspect.getfile, (hyperparameters, *functions)))
+    lines = [(function.__module__, function.__code__.co_firstlineno) for function in functions]
+    identity = repr((variant[1:], hyperparameters._fields, lines, _source_digest(files)))
+    parts = kernel, variant.weight_dtype, *variant.formats, hashlib.sha256(identity.encode()).hexdigest()[:12]
+    return re.sub(r"\W", "", "_".join(map(str, parts)).replace("torch.", ""))
 
 
 @functools.cache
 def compiled(variant: Variant, hyperparameters: Any) -> Any:
     """``_work`` for one variant, as a C function that takes the address of a ``Launch``."""
-    kernel, dtypes = variant.kernel, (*variant.state_dtypes, None, None)[:2]
+    kernel, name = variant.kernel, _name(variant, hyperparameters)
     if isinstance(kernel, Elementwise):
-        options, source = elementwise.bindings(kernel), inspect.getfile(kernel.advance)
+        options = elementwise.bindings(kernel, variant)
     else:
-        options, source = {"CAUTIOUS": kernel.startswith("cautious")}, inspect.getfile(hyperparameters)
-    parts = kernel, variant.weight_dtype, *dtypes, variant.stochastic_codes, _source_digest(source)
-    name = "_".join(map(str, parts)).replace("torch.", "")
+        options = {"CAUTIOUS": kernel.startswith("cautious")}
     bindings = {
         f"_stage_{number}": stage(_rebound(function, options, f"{name}_{number}"))
         for number, function in enumerate(stages_of(kernel))
     }
+    first, second, *_ = *variant.formats, None, None
     bindings.update(
-        _WEIGHT=_EXAMPLES[variant.weight_dtype],
-        _FIRST=_EXAMPLES[dtypes[0]],
-        _SECOND=_EXAMPLES[dtypes[1]],
-        _STOCHASTIC_CODES=variant.stochastic_codes,
+        _WEIGHT=_WEIGHTS[variant.weight_dtype],
+        _FIRST=_FORMATS[first],
+        _SECOND=_FORMATS[second],
+        _STOCHASTIC_CODES=(*variant.stochastic_codes, False, False),
         _HYPERPARAMETERS=hyperparameters._make([0.0] * len(hyperparameters._fields)),
     )
     return compile_function(_rebound(_work, bindings, name))

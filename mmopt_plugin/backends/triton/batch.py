@@ -26,12 +26,15 @@ from mmopt_plugin.state.sharding import local
 INTERPRETED = not isinstance(run_stage, triton.JITFunction)
 
 _LONGEST_SIDE = 1 << 28  # offsets within a chunk have 32 bits, which saves registers
+# A pointer's type tells the compiled code the format of a weight or of a state.
 _STORED_AS = {
     torch.float32: tl.float32,
     torch.bfloat16: tl.int16,
     torch.float16: tl.float16,
-    torch.int8: tl.int8,
-    torch.uint8: tl.uint8,
+    "fp32": tl.float32,
+    "fp16": tl.float16,
+    "int8": tl.int8,
+    "log8": tl.uint8,
     None: tl.int32,
 }
 
@@ -51,7 +54,7 @@ def variant_of(info: ParamInfo) -> tuple[Variant, ChunkShape]:
     return variant, _whole_tile(info) if INTERPRETED else chunk_shape(info)
 
 
-def describe(info: ParamInfo) -> table.Entry:
+def describe(info: ParamInfo) -> table.TableRow:
     return table.describe(info, tiling.FLAT.columns, partial(_rows_per_tile, info))
 
 
@@ -72,7 +75,8 @@ def chunk_shape(info: ParamInfo) -> ChunkShape:
         return tiling.FLAT
     codes = [code for code in info.rule.codes if code]
     blocks = [code.block_size for code in codes if isinstance(code, BlockCode)]
-    return tiling.chunk_for(min([math.prod(info.shard.shape[1:]), *blocks]), len(codes))
+    kept_states = len(info.rule.full_state) if codes else 0  # an fp32 state waits beside a coded one
+    return tiling.chunk_for(min([math.prod(info.shard.shape[1:]), *blocks]), kept_states)
 
 
 def _whole_tile(info: ParamInfo) -> ChunkShape:
@@ -115,12 +119,12 @@ def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[s
         chunk = chunk.stacked(height)
         if not variant.aligned:  # each element then needs registers for its own address
             chunk = chunk._replace(rows=max(chunk.rows // 2, 1))
-    state_0, state_1, *_ = (*variant.state_dtypes, None, None)
+    state_0, state_1, *_ = (*variant.formats, None, None)
     return dict(
         WEIGHT=_STORED_AS[variant.weight_dtype],
         STATE_0=_STORED_AS[state_0],
         STATE_1=_STORED_AS[state_1],
-        STOCHASTIC_CODES=variant.stochastic_codes,
+        STOCHASTIC_CODES=sum(is_set << bit for bit, is_set in enumerate(variant.stochastic_codes)),
         VECTOR=VECTOR if variant.aligned else 1,
         ROWS=chunk.rows,
         COLUMNS=chunk.columns,
@@ -130,11 +134,13 @@ def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[s
 
 def _stage_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) -> list[dict[str, Any]]:
     kernel = variant.kernel
-    is_coded = any(dtype != torch.float32 for dtype in variant.state_dtypes)
-    stages = elementwise.stages(kernel) if isinstance(kernel, Elementwise) else came.stages(kernel, is_coded)
+    if isinstance(kernel, Elementwise):
+        stages = elementwise.stages(kernel, len(variant.formats), variant.small_states)
+    else:
+        stages = came.stages(kernel, variant.is_coded)
     # Between sweeps only sums and small states are read, so one compilation serves all dtypes and shapes.
-    between = _sweep_constants(Variant(kernel, torch.float32, (), False), ChunkShape(1, FULL_WIDTH, 0), 1)
-    is_crowded = not variant.aligned or torch.uint8 in variant.state_dtypes
+    between = _sweep_constants(Variant(kernel, torch.float32), ChunkShape(1, FULL_WIDTH, 0), 1)
+    is_crowded = not variant.aligned or "log8" in variant.formats
     return [
         dict(
             between if number % 2 else _sweep_constants(variant, chunk, stage.height),
@@ -151,9 +157,9 @@ def _stage_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) 
 
 class Batch:
     def __init__(
-        self, key: tuple[Variant, ChunkShape], hyperparameters: Any, entries: Sequence[table.Entry]
+        self, key: tuple[Variant, ChunkShape], hyperparameters: Any, rows: Sequence[table.TableRow]
     ) -> None:
-        self._variant, self._device, self._table = key[0], entries[0].workspace.device, table.join(entries)
+        self._variant, self._device, self._table = key[0], rows[0].workspace.device, table.join(rows)
         with self._on_device():
             self._stages, self._options = _stage_constants(*key, hyperparameters), _launch_options(False)
         # Long tiles go first, so that the launch does not end on one.
@@ -161,11 +167,11 @@ class Batch:
         self._tiles = self._upload(np.stack(table.tiles_of(self._table, order), axis=1))
         self._tensors = self._upload(np.stack([order, 0 * order], axis=1))
         parts = triton.cdiv(int(self._table["sums_0_size"].max()), FULL_WIDTH)
-        self._collect_grid = len(entries), min(parts, 64)
+        self._collect_grid = len(rows), min(parts, 64)
 
     def begin(self, inputs: Inputs) -> None:
         table.refresh(self._table, self._variant, inputs)
-        self._entries = self._upload(self._table.view(np.int64))
+        self._uploaded_table = self._upload(self._table.view(np.int64))
         with np.errstate(over="ignore"):
             self._settings = self._upload(np.ascontiguousarray(inputs.hyperparameters, np.float32))
         if on_device := {row: lr for row, lr in enumerate(inputs.device_lrs) if lr is not None}:
@@ -178,11 +184,16 @@ class Batch:
                 work = self._tensors if number % 2 else self._tiles
                 if len(work):
                     launch(
-                        run_stage, (len(work),), self._entries, work, self._settings, **self._stages[number]
+                        run_stage,
+                        (len(work),),
+                        self._uploaded_table,
+                        work,
+                        self._settings,
+                        **self._stages[number],
                     )
             if 2 * phase + 1 < len(self._stages):
                 constants = dict(SUMS=f"sums_{phase}", SIZE=f"sums_{phase}_size", TILES=8, COLUMNS=FULL_WIDTH)
-                launch(collect, self._collect_grid, self._entries, **constants, **self._options)
+                launch(collect, self._collect_grid, self._uploaded_table, **constants, **self._options)
 
     def _on_device(self) -> Any:
         return contextlib.nullcontext() if self._device.type == "cpu" else torch.cuda.device(self._device)

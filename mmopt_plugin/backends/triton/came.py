@@ -45,11 +45,11 @@ def _rsqrt(statistic: tl.tensor) -> tl.tensor:
 @triton.jit
 def _clip_divisor(t: Tile, h: tl.tuple, sum_of_squares: tl.tensor) -> tl.tensor:
     """It holds the second moment's bias correction too."""
-    return tl.maximum(tl.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold, 1 / h.gain2)
+    return tl.maximum(tl.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold, 1 / h.v_correction)
 
 
 @triton.jit
-def _kept(h: tl.tuple) -> tl.tensor:
+def _decay_factor(h: tl.tuple) -> tl.tensor:
     return 1 - h.lr * h.decay - h.fixed_decay
 
 
@@ -83,36 +83,36 @@ def _row_terms(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_statistic(
-    t: Tile, old: tl.tensor, row: tl.tensor, squares: tl.tensor, share: tl.tensor, eps: tl.tensor
+    t: Tile, old: tl.tensor, row: tl.tensor, squares: tl.tensor, one_minus_beta: tl.tensor, eps: tl.tensor
 ) -> tl.tensor:
     """0 beyond the tile's last row."""
     rows = row + t.row_lanes
     means = tl.sum(squares, axis=1) / t.columns + eps
     return tl.where(
-        rows < t.end_row, ema(tl.load(old + rows, rows < t.end_row, other=0.0), means, share), 0.0
+        rows < t.end_row, ema(tl.load(old + rows, rows < t.end_row, other=0.0), means, one_minus_beta), 0.0
     )
 
 
 @triton.jit
 def _column_statistic(
-    t: Tile, old: tl.tensor, columns: tl.tensor, share: tl.tensor, eps: tl.tensor
+    t: Tile, old: tl.tensor, columns: tl.tensor, one_minus_beta: tl.tensor, eps: tl.tensor
 ) -> tl.tuple:
     """The new statistic, and the columns' factor in ``approx``."""
     means = tl.load(t.sums + PITCH + columns, columns < t.columns, other=0.0) / t.global_rows + eps
-    statistic = ema(tl.load(old + columns, columns < t.columns, other=0.0), means, share)
+    statistic = ema(tl.load(old + columns, columns < t.columns, other=0.0), means, one_minus_beta)
     return statistic, tl.sqrt(tl.load(t.sums) / t.global_rows) * _rsqrt(statistic)
 
 
 @triton.jit
 def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    share2, eps1, pitch = h.share2, h.eps1, _pitch(t)
+    one_minus_beta2, eps1, pitch = h.one_minus_beta2, h.eps1, _pitch(t)
     row_totals = tl.full(t.row_lanes.shape, 0.0, tl.float32)
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         squares = chunk_of_zeros(t)
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
             g = load(t.grad, chunk_at(t, row, column, t.columns))
             squares += g * g
-        statistic = _row_statistic(t, t.small_0, row, squares, share2, eps1)
+        statistic = _row_statistic(t, t.small_0, row, squares, one_minus_beta2, eps1)
         tl.store(t.scratch + PITCH + 2 * pitch + row + t.row_lanes, statistic, row + t.row_lanes < t.end_row)
         row_totals += statistic
         inverse = 1 / tl.maximum(statistic, TINY)
@@ -127,11 +127,11 @@ def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 
 @triton.jit
 def _factor_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    share2, eps1 = h.share2, h.eps1
+    one_minus_beta2, eps1 = h.one_minus_beta2, h.eps1
     energies = tl.full(t.column_lanes.shape, 0.0, tl.float32)
     for column in steps(0, t.columns, t.column_lanes.shape[0]):
         columns = column + t.column_lanes
-        statistic, factor = _column_statistic(t, t.small_1, columns, share2, eps1)
+        statistic, factor = _column_statistic(t, t.small_1, columns, one_minus_beta2, eps1)
         norm = tl.sqrt(tl.load(t.sums + PITCH + _pitch(t) + columns, columns < t.columns, other=0.0)) * factor
         energies += norm * norm + statistic * 0  # a NaN or inf in any sum ends up in here
     energy = tl.sum(energies)
@@ -140,25 +140,25 @@ def _factor_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CO
         divisor = _clip_divisor(t, h, energy)
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
             columns = column + t.column_lanes
-            statistic, factor = _column_statistic(t, t.small_1, columns, share2, eps1)
+            statistic, factor = _column_statistic(t, t.small_1, columns, one_minus_beta2, eps1)
             tl.debug_barrier()
             tl.store(t.small_1 + columns, statistic, columns < t.columns)
             tl.store(t.scratch + PITCH + columns, factor / divisor, columns < t.columns)
 
 
 @triton.jit
-def _update_and_momentum(t: Tile, c: Chunk, scales: tl.tuple, share1: tl.tensor) -> tl.tuple:
+def _update_and_momentum(t: Tile, c: Chunk, scales: tl.tuple, one_minus_beta1: tl.tensor) -> tl.tuple:
     row_factor = _rsqrt(tl.load(t.scratch + PITCH + 2 * _pitch(t) + c.rows, c.has_row, other=1.0))
     column_factor = tl.load(t.scratch + PITCH + c.columns, c.has_column, other=0.0)
     u = load(t.grad, c) * row_factor[:, None] * column_factor[None, :]
-    return u, ema(load_state(t, t.state_0, c, scales), u, share1)
+    return u, ema(load_state(t, t.state_0, c, scales), u, one_minus_beta1)
 
 
 @triton.jit
 def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
     if tl.load(t.outcome) == 0:
-        share1, share3, eps2 = h.share1, h.share3, h.eps2
+        one_minus_beta1, one_minus_beta3, eps2 = h.one_minus_beta1, h.one_minus_beta3, h.eps2
         agreeing = folded(chunk_of_zeros(t))
         nonzero = agreeing
         row_totals = tl.full(t.row_lanes.shape, 0.0, tl.float32)
@@ -169,7 +169,7 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
                 scales = block_scales(t, t.state_0, t.scales_0, row, start)
                 for column in steps(start, stop, t.column_lanes.shape[0]):
                     c = chunk_at(t, row, column, stop)
-                    u, m = _update_and_momentum(t, c, scales, share1)
+                    u, m = _update_and_momentum(t, c, scales, one_minus_beta1)
                     if t.state_0.dtype.element_ty == tl.float32:
                         tl.store(t.state_0 + c.base + c.offset, m, c.mask)
                     if CAUTIOUS:
@@ -177,7 +177,7 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
                         agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                     squares += _row_terms((u - m) * (u - m))
                     _add_to_columns(t, t.partial + PITCH, row, c, (u - m) * (u - m))
-            statistic = _row_statistic(t, t.small_2, row, squares, share3, eps2)
+            statistic = _row_statistic(t, t.small_2, row, squares, one_minus_beta3, eps2)
             row_totals += statistic
             rows = row + t.row_lanes
             new_rows = tl.load(t.scratch + PITCH + 2 * _pitch(t) + rows, rows < t.end_row)
@@ -193,10 +193,10 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 @triton.jit
 def _factor_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
-        share3, eps2 = h.share3, h.eps2
+        one_minus_beta3, eps2 = h.one_minus_beta3, h.eps2
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
             columns = column + t.column_lanes
-            statistic, factor = _column_statistic(t, t.small_3, columns, share3, eps2)
+            statistic, factor = _column_statistic(t, t.small_3, columns, one_minus_beta3, eps2)
             tl.debug_barrier()
             tl.store(t.small_3 + columns, statistic, columns < t.columns)
             tl.store(t.scratch + PITCH + _pitch(t) + columns, factor, columns < t.columns)
@@ -204,32 +204,34 @@ def _factor_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CO
 
 @triton.jit
 def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, CAUTIOUS: tl.constexpr) -> tl.tuple:
-    lr, kept, share1 = context
+    lr, decay_factor, one_minus_beta1 = context
     if t.state_0.dtype.element_ty == tl.float32:
         m = load(t.state_0, c)
     else:
-        m = _update_and_momentum(t, c, scales[0], share1)[1]
+        m = _update_and_momentum(t, c, scales[0], one_minus_beta1)[1]
     row_factor = _rsqrt(tl.load(t.small_2 + c.rows, c.has_row, other=1.0))
     column_factor = tl.load(t.scratch + PITCH + _pitch(t) + c.columns, c.has_column, other=0.0)
     update = m * row_factor[:, None] * column_factor[None, :]
     if CAUTIOUS:
         update = tl.where(m * load(t.grad, c) > 0, update, 0.0)
-    return m, m, load(t.weight, c) * kept - lr * update, 0.0
+    return m, m, load(t.weight, c) * decay_factor - lr * update, 0.0
 
 
 @triton.jit
 def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
-        lr = h.lr * h.gain1 * h.gain3
+        lr = h.lr * h.m_correction * h.residual_correction
         if CAUTIOUS:
             lr /= _agreement(t.sums + PITCH + _pitch(t))
-        rewrite_tile(t, (lr, _kept(h), h.share1), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False)
+        rewrite_tile(
+            t, (lr, _decay_factor(h), h.one_minus_beta1), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False
+        )
 
 
 @triton.jit
 def _normalised(t: Tile, h: tl.tuple, c: Chunk) -> tl.tuple:
     g = load(t.grad, c)
-    v = ema(load(t.state_1, c), g * g + h.eps1, h.share2)
+    v = ema(load(t.state_1, c), g * g + h.eps1, h.one_minus_beta2)
     return g * _rsqrt(v), v
 
 
@@ -253,14 +255,14 @@ def _judge_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     """A cautious step waits for the counts, and takes another sweep."""
     if tl.load(t.outcome) == 0:
-        lr, kept, clip = h.lr * h.gain1, _kept(h), tl.load(t.scratch)
+        lr, decay_factor, clip = h.lr * h.m_correction, _decay_factor(h), tl.load(t.scratch)
         agreeing = folded(chunk_of_zeros(t))
         nonzero = agreeing
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 u, v = _normalised(t, h, c)
-                m = ema(load(t.state_0, c), u * clip, h.share1)
+                m = ema(load(t.state_0, c), u * clip, h.one_minus_beta1)
                 p = load(t.weight, c)
                 tl.store(t.state_1 + c.base + c.offset, v, c.mask)
                 tl.store(t.state_0 + c.base + c.offset, m, c.mask)
@@ -268,7 +270,7 @@ def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_
                     counts = _count(m, load(t.grad, c))
                     agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                 else:
-                    store_weight(t, c, p * kept - lr * m, lr != 0)
+                    store_weight(t, c, p * decay_factor - lr * m, lr != 0)
         if CAUTIOUS:
             tl.store(t.partial, tl.sum(agreeing))
             tl.store(t.partial + 1, tl.sum(nonzero))
@@ -276,19 +278,19 @@ def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_
 
 @triton.jit
 def _weigh_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    tl.store(t.scratch, h.lr * h.gain1 / _agreement(t.sums))
+    tl.store(t.scratch, h.lr * h.m_correction / _agreement(t.sums))
 
 
 @triton.jit
 def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
-        lr, kept = tl.load(t.scratch), _kept(h)
+        lr, decay_factor = tl.load(t.scratch), _decay_factor(h)
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 m = load(t.state_0, c)
                 update = tl.where(m * load(t.grad, c) > 0, m, 0.0)
-                store_weight(t, c, load(t.weight, c) * kept - lr * update, h.lr != 0)
+                store_weight(t, c, load(t.weight, c) * decay_factor - lr * update, h.lr != 0)
 
 
 def stages(kernel: str, is_coded: bool) -> list[Stage]:

@@ -21,7 +21,7 @@ from mmopt_plugin.backends.triton.formats import (
     steps,
 )
 from mmopt_plugin.backends.triton.last_sweep import rewrite_tile
-from mmopt_plugin.backends.vocabulary import translate
+from mmopt_plugin.backends.vocabulary import kernel_functions, translate
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _minimum(values: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 _WORDS = dict(ema=ema, where=_where, sign=_sign, sqrt=_sqrt, maximum=_maximum, minimum=_minimum)
-_WORDS.update(tl=tl, Values=tl.tensor, Several=tl.tuple)  # Triton looks the annotations up
+_WORDS.update(tl=tl, Values=tl.tensor, ValueTuple=tl.tuple)  # Triton looks the annotations up
 
 
 @triton.jit
@@ -70,9 +70,9 @@ def _measure(t: Tile, h: tl.tuple, MEASURE: tl.constexpr, STOCHASTIC_CODES: tl.c
             for column in steps(start, stop, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, stop)
                 terms = MEASURE(h, load(t.grad, c), load(t.weight, c), _states(t, c, scales), scalars)
-                first += folded(terms[0])
-                second += folded(terms[1])
-                third += folded(terms[2])
+                first += folded(tl.where(c.mask, terms[0], 0.0))
+                second += folded(tl.where(c.mask, terms[1], 0.0))
+                third += folded(tl.where(c.mask, terms[2], 0.0))
     tl.store(t.partial, tl.sum(first))
     tl.store(t.partial + 1, tl.sum(second))
     tl.store(t.partial + 2, tl.sum(third))
@@ -85,24 +85,36 @@ def _decide(t: Tile, h: tl.tuple, DECIDE: tl.constexpr, STOCHASTIC_CODES: tl.con
     ok = is_finite(first) & is_finite(second) & is_finite(third)
     scalars = tl.load(t.small_0), tl.load(t.small_1)
     sums = tl.where(ok, first, 0.0), tl.where(ok, second, 0.0), tl.where(ok, third, 0.0)
-    factor, new = DECIDE(h, sums, scalars)
+    factor, first_scalar, second_scalar = DECIDE(h, sums, scalars)
     tl.store(t.outcome, tl.where(ok, 0.0, 1.0))
     tl.store(t.outcome + 1, factor)
     tl.store(t.scratch, h.lr * factor)
     tl.store(t.scratch + 1, scalars[0])
     tl.store(t.scratch + 2, scalars[1])
     tl.debug_barrier()
-    tl.store(t.small_0, new[0], ok)
-    if len(new) > 1:
-        tl.store(t.small_1, new[1], ok)
+    tl.store(t.small_0, first_scalar, ok)
+    tl.store(t.small_1, second_scalar, ok)
+
+
+@triton.jit
+def _within(c: Chunk, state: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The math need not give 0 for the lanes beyond a coded block."""
+    if state.dtype.element_ty.primitive_bitwidth < 32:
+        values = tl.where(c.mask, values, 0.0)
+    return values
 
 
 @triton.jit
 def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, ADVANCE: tl.constexpr) -> tl.tuple:
     h, scalars, rate = context
     g, p, state = load(t.grad, c), load(t.weight, c), _states(t, c, scales)
-    direction, new = ADVANCE(h, g, p, state, scalars, rate)
-    return new[0], new[len(new) - 1], p * (1 - h.lr * h.decay) - rate * direction, 0.0
+    direction, first, second = ADVANCE(h, g, p, state, scalars, rate)
+    return (
+        _within(c, t.state_0, first),
+        _within(c, t.state_1, second),
+        p * (1 - h.lr * h.decay) - rate * direction,
+        0.0,
+    )
 
 
 @triton.jit
@@ -124,7 +136,8 @@ def _advance_where_good(
 def _update_tensor(t: Tile, h: tl.tuple, ADVANCE: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         rate, scalars = tl.load(t.scratch), (tl.load(t.scratch + 1), tl.load(t.scratch + 2))
-        rewrite_tile(t, (h, scalars, rate), _advance, ADVANCE, rate != 0, STOCHASTIC_CODES, True)
+        moves = (rate != 0) | (h.lr * h.decay != 0)
+        rewrite_tile(t, (h, scalars, rate), _advance, ADVANCE, moves, STOCHASTIC_CODES, True)
 
 
 @triton.jit
@@ -141,10 +154,11 @@ def _report(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.con
 
 
 @functools.cache
-def stages(kernel: Elementwise) -> list[Stage]:
+def stages(kernel: Elementwise, states: int, scalars: int) -> list[Stage]:
     """Each with its option, which is the algorithm's function that it runs."""
     advance, *others = (
-        translate(function, _WORDS, triton.jit, tl.constexpr) for function in kernel.functions
+        translate(function, _WORDS, triton.jit, tl.constexpr)
+        for function in kernel_functions(kernel, states, scalars)
     )
     if not others:
         return [Stage(_update_elements, advance), Stage(_report, False)]

@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A table entry with typed pointers, and the rows that this program covers.
+    """A row of the table with typed pointers, and the rows that this program covers.
 
     bf16 is held as int16, and a state that the rule lacks as int32.
     """
@@ -118,8 +118,8 @@ def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ema(average: tl.tensor, value: tl.tensor, share: tl.tensor) -> tl.tensor:
-    return (1 - share) * average + share * value
+def ema(average: tl.tensor, value: tl.tensor, one_minus_beta: tl.tensor) -> tl.tensor:
+    return (1 - one_minus_beta) * average + one_minus_beta * value
 
 
 @triton.jit

@@ -20,18 +20,19 @@ from mmopt_plugin.backends.triton.formats import (
 
 @triton.jit
 def _store_states(t: Tile, c: Chunk, values: tl.tuple, scales: tl.tuple, STOCHASTIC: tl.constexpr) -> None:
-    """Beside a second state, only that one's code is stochastic."""
-    store_state(t, t.state_0, c, values[0], scales[0], STOCHASTIC and t.state_1.dtype.element_ty == tl.int32)
-    store_state(t, t.state_1, c, values[1], scales[1], STOCHASTIC)
+    """``STOCHASTIC`` has a bit for each state."""
+    store_state(t, t.state_0, c, values[0], scales[0], STOCHASTIC & 1)
+    store_state(t, t.state_1, c, values[1], scales[1], STOCHASTIC & 2)
 
 
 @triton.jit
 def _widened(extremes: tl.tuple, states: tl.tuple) -> tl.tuple:
-    """The largest magnitude of each state, and the second one's least positive value."""
+    """Each state's largest magnitude and least positive value. The compiler drops what a format ignores."""
     return (
         tl.maximum(extremes[0], tl.abs(states[0])),
-        tl.maximum(extremes[1], tl.abs(states[1])),
-        tl.minimum(extremes[2], tl.where(states[1] > 0, states[1], INFINITY)),
+        tl.minimum(extremes[1], tl.where(states[0] > 0, states[0], INFINITY)),
+        tl.maximum(extremes[2], tl.abs(states[1])),
+        tl.minimum(extremes[3], tl.where(states[1] > 0, states[1], INFINITY)),
     )
 
 
@@ -55,7 +56,7 @@ def _rewrite_block(
     WIDTH: tl.constexpr = t.column_lanes.shape[0]
     stop = tl.minimum(start + t.block, t.columns)
     scales, zeros = scales_of_states(t, row, start), chunk_of_zeros(t)
-    extremes, kept = (zeros, zeros, zeros + INFINITY), ()
+    extremes, kept = (zeros, zeros + INFINITY, zeros, zeros + INFINITY), ()
     for place in tl.static_range(len(t.kept)):
         first, second = zeros, zeros
         if start + place * WIDTH < stop:
@@ -70,11 +71,12 @@ def _rewrite_block(
         for column in steps(start, stop, WIDTH):
             extremes = _widened(extremes, ADVANCE(t, context, chunk_at(t, row, column, stop), scales, OPTION))
 
-    peaks = tl.max(extremes[0], axis=1), tl.max(extremes[1], axis=1), tl.min(extremes[2], axis=1)
+    tops = tl.max(extremes[0], axis=1), tl.max(extremes[2], axis=1)
+    bottoms = tl.min(extremes[1], axis=1), tl.min(extremes[3], axis=1)
     tl.debug_barrier()
     new_scales = (
-        store_scales(t, t.state_0, t.scales_0, row, start, peaks[0], peaks[0]),
-        store_scales(t, t.state_1, t.scales_1, row, start, peaks[1], peaks[2]),
+        store_scales(t, t.state_0, t.scales_0, row, start, tops[0], bottoms[0]),
+        store_scales(t, t.state_1, t.scales_1, row, start, tops[1], bottoms[1]),
     )
 
     for place in tl.static_range(len(t.kept)):
@@ -103,12 +105,16 @@ def rewrite_tile(
 ) -> tl.tensor:
     """Store what ``ADVANCE(t, context, chunk, scales, OPTION)`` returns: two states, weights and verdicts.
 
-    Returns the sum of the verdicts. Weights are left alone unless ``moves``.
+    Returns the sum of the verdicts. Weights are left alone unless ``moves``. Coded states must be 0
+    outside the chunk's mask, or those lanes would reach the block's scale.
     """
     verdicts = folded(chunk_of_zeros(t))
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         for start in steps(0, t.columns, t.block):
-            if t.state_0.dtype.element_ty.primitive_bitwidth < 32:
+            if (
+                t.state_0.dtype.element_ty.primitive_bitwidth < 32
+                or t.state_1.dtype.element_ty.primitive_bitwidth < 32
+            ):
                 verdicts = _rewrite_block(
                     t, context, row, start, moves, verdicts, ADVANCE, OPTION, STOCHASTIC_CODES
                 )
@@ -120,5 +126,5 @@ def rewrite_tile(
                     verdicts += verdict
                     store_weight(t, c, weight, moves)
                     if STORES_FP32:
-                        _store_states(t, c, (first, second), scales, False)
+                        _store_states(t, c, (first, second), scales, 0)
     return tl.sum(verdicts)

@@ -60,12 +60,12 @@ def run_stage(
     COLUMNS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """Each program takes one (entry, tile) pair of ``work``.
+    """Each program takes one (tensor, tile) pair of ``work``.
 
-    ``settings`` has a row of hyperparameters per entry. Their ``NAMES`` are part of Triton's cache key.
+    ``settings`` has a row of hyperparameters per tensor. Their ``NAMES`` are part of Triton's cache key.
     """
-    entry, tile = tl.load(work + 2 * tl.program_id(0)), tl.load(work + 2 * tl.program_id(0) + 1)
-    fields = table + entry * _FIELD_COUNT
+    tensor, tile = tl.load(work + 2 * tl.program_id(0)), tl.load(work + 2 * tl.program_id(0) + 1)
+    fields = table + tensor * _FIELD_COUNT
     tile_rows = _field(fields, "tile_rows")
     t = Tile(
         _pointer(fields, "weight", WEIGHT, VECTOR),
@@ -96,7 +96,7 @@ def run_stage(
         tl.arange(0, COLUMNS),
         (0, 0, 0, 0)[:KEPT],
     )
-    row = settings + entry * _count(NAMES)
+    row = settings + tensor * _count(NAMES)
     values = (tl.load(row),)
     for index in tl.static_range(1, _count(NAMES)):
         values = values + (tl.load(row + index),)  # type: ignore[assignment]  # noqa: RUF005 (Triton lacks *)

@@ -37,13 +37,13 @@ FLAT = ChunkShape(1, 2 * FULL_WIDTH, 1)  # for a tensor without rows of its own;
 # because each costs a compilation and its own launches.
 _THIN = ChunkShape(128, 4, 2), ChunkShape(32, 16, 2)
 _FOR_ROWS = *_THIN, ChunkShape(8, 64, 4), ChunkShape(1, FULL_WIDTH, 4)
-_FOR_TWO_CODES = *_THIN, ChunkShape(8, 64, 2), ChunkShape(4, 128, 2)
+_FOR_TWO_STATES = *_THIN, ChunkShape(8, 64, 2), ChunkShape(4, 128, 2)
 
 
-def chunk_for(block: int, coded_states: int) -> ChunkShape:
+def chunk_for(block: int, kept_states: int) -> ChunkShape:
     """For rows whose blocks have this length. A row without a code is one block."""
-    *thin, wide = _FOR_TWO_CODES if coded_states > 1 else _FOR_ROWS
-    if coded_states and block > wide.longest_block:
+    *thin, wide = _FOR_TWO_STATES if kept_states > 1 else _FOR_ROWS
+    if kept_states and block > wide.longest_block:
         return wide._replace(kept=0)
     return next((shape for shape in thin if block <= shape.longest_block), wide)
 
