@@ -34,6 +34,7 @@ from mmopt_plugin.engine import engine
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LAYOUTS = ("aligned", "unaligned", "channels_last")
 SWEEP = re.compile("_(measure|update|descend)")
 # Lengths of a row, and of a block, that bring out each shape of chunk. The usual one comes first.
 ROWS = (2048, 4, 16, 64)
@@ -74,14 +75,12 @@ class Variant(NamedTuple):
     case: str
     columns: int | None
     dtype: str
-    aligned: bool
+    layout: str
     target: str
 
     def __str__(self) -> str:
         shape = f"{self.columns} columns" if self.columns else "vector"
-        return (
-            f"{self.case}, {shape}, {self.dtype}, {'aligned' if self.aligned else 'unaligned'}, {self.target}"
-        )
+        return f"{self.case}, {shape}, {self.dtype}, {self.layout}, {self.target}"
 
 
 class TargetOnlyDriver:
@@ -103,10 +102,15 @@ class TargetOnlyDriver:
 def compile_step(variant: Variant) -> list[tuple[str, Any]]:
     """Compile what a real step launches, from the arguments that it really passes."""
     name, settings, _ = CASES[variant.case]
-    if "block_size" in inspect.signature(OPTIMIZERS[name]).parameters and variant.columns:
+    accepted = inspect.signature(OPTIMIZERS[name]).parameters
+    if "block_size" in accepted and variant.columns:
         settings = {**settings, "block_size": variant.columns}
-    shape = (5, variant.columns - (not variant.aligned)) if variant.columns else (64 - (not variant.aligned),)
-    param = torch.zeros(shape, dtype=DTYPES[variant.dtype])
+    size = (variant.columns or 64) - (variant.layout == "unaligned")
+    param = torch.zeros((5, size) if variant.columns else (size,), dtype=DTYPES[variant.dtype])
+    if variant.layout == "channels_last":
+        param = param.new_zeros(5, size // 2, 2, 1).to(memory_format=torch.channels_last)
+        if "factoring" in accepted:
+            settings = {**settings, "factoring": "rows" if variant.columns else "matrix"}
     param.grad = torch.zeros_like(param)
     kernels = []
 
@@ -152,7 +156,7 @@ def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
         yield f"needs {registers} registers"
     if re.search(r"\b(atom|red)\.|_atomic_", code):
         yield "uses an atomic"
-    if variant.aligned and SWEEP.match(label):
+    if variant.layout == "aligned" and SWEEP.match(label):
         yield from (f"has a narrow {access}" for access in narrow_accesses(kernel.asm["ttgir"]))
         wide = (
             r"ld\.global\.v4\.b32|load_dwordx4"
@@ -172,8 +176,10 @@ def check(variant: Variant) -> list[str]:
     return [f"{variant}: {label} {fault}" for label, k in kernels for fault in faults_of(label, k, variant)]
 
 
-def variants_of(cases: list[str], dtypes: list[str], targets: list[str], spread: bool) -> Iterator[Variant]:
-    forms = list(itertools.product(dtypes, (True, False)))
+def variants_of(
+    cases: list[str], dtypes: list[str], layouts: list[str], targets: list[str], spread: bool
+) -> Iterator[Variant]:
+    forms = list(itertools.product(dtypes, layouts))
     for (shift, target), (number, case) in itertools.product(enumerate(targets), enumerate(cases)):
         usual, *others = CASES[case][2]
         if not spread:
@@ -182,13 +188,14 @@ def variants_of(cases: list[str], dtypes: list[str], targets: list[str], spread:
         turn = shift + number
         yield Variant(case, usual, *forms[turn % len(forms)], target)
         if others:
-            yield Variant(case, others[turn % len(others)], *forms[(turn + 3) % len(forms)], target)
+            yield Variant(case, others[turn % len(others)], *forms[(turn + 4) % len(forms)], target)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument(
         "--capabilities", nargs="+", type=int, help="NVIDIA's alone: 90 means --targets sm_90"
@@ -201,7 +208,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     targets = [f"sm_{number}" for number in args.capabilities] if args.capabilities else args.targets
-    variants = list(variants_of(args.cases, args.dtypes, targets, args.spread))
+    variants = list(variants_of(args.cases, args.dtypes, args.layouts, targets, args.spread))
     with ProcessPoolExecutor(args.jobs) as pool:
         faults = [fault for found in pool.map(check, variants) for fault in found]
     print(*faults, f"Triton {triton.__version__}: {len(variants)} variants, {len(faults)} faults", sep="\n")

@@ -30,6 +30,7 @@ class Variant(NamedTuple):
     formats: tuple[str, ...] = ()  # of the full-size states
     stochastic_codes: tuple[bool, ...] = ()  # likewise
     small_states: int = 0
+    channels_last: tuple[bool, bool] = (False, False)  # whether the weight and its gradient need reordering
     aligned: bool = False
 
     @property

@@ -30,6 +30,8 @@ FIELDS = (
     # Sizes. A tensor without rows of its own is cut into rows of `flat_columns`, the last one short.
     *("sums_0_size", "sums_1_size", "rows", "columns", "numel", "block", "tile_rows", "tiles"),
     *("global_rows", "global_numel", "sharded"),
+    # For channels_last: the size of dimension 1, and of all those behind it.
+    *("channels", "positions"),
     # Rounding. `scale_eps` holds the bits of an fp32.
     *("stochastic", "rounding_key", "first_element", "counter", "scale_eps"),
 )
@@ -49,12 +51,28 @@ def has_rows(rule: Rule) -> bool:
     return rule.by_matrix or any(rule.codes)
 
 
+def needs_row_major(rule: Rule, param: Any) -> bool:
+    """Whether the kernels must visit a weight's elements in row-major order, and so need contiguous state.
+
+    Blocks, columns and random bits go by that order. Without them, a ``channels_last`` weight whose gradient
+    and state are ``channels_last`` too is simply stepped in the order of its memory.
+    """
+    if param.dtype != torch.float32 or has_rows(rule):
+        return True
+    return local(param).is_contiguous() or local(param.grad).is_contiguous()
+
+
 def variant_of(info: ParamInfo) -> Variant:
     rule = info.rule
     assert rule.kernel is not None
     formats = tuple(rule.state[name].format for name in rule.full_state)
     stochastic = tuple(code is not None and code.stochastic for code in rule.codes)
-    return Variant(rule.kernel, info.param.dtype, formats, stochastic, len(rule.small_state))
+    channels_last = False, False
+    states = (local(info.state[name]) for name in rule.full_state)  # a shard's are always contiguous
+    if needs_row_major(rule, info.param) or any(map(Tensor.is_contiguous, states)):
+        # `choice` lets no third layout through.
+        channels_last = not info.weight.is_contiguous(), not info.grad.is_contiguous()
+    return Variant(rule.kernel, info.param.dtype, formats, stochastic, len(rule.small_state), channels_last)
 
 
 def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
@@ -73,6 +91,8 @@ def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dic
         "global_rows": math.prod(shard.shape[:1]),
         "global_numel": math.prod(shard.shape),
         "sharded": shard.mesh is not None,
+        "channels": math.prod(info.param.shape[1:2]),
+        "positions": math.prod(info.param.shape[2:]),
         "stochastic": info.stochastic_rounding,
         "rounding_key": info.rounding_key,
         "first_element": shard.first_element,

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends import choice
+from mmopt_plugin.backends import choice, table
 from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.engine import notices
 from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter
@@ -203,23 +203,25 @@ class Engine:
             raise ValueError("its gradient has another shape or other placements")
         resumed = algorithm.resume(param, state)
         rule = algorithm.rule(shard.shape, group, resumed)
-        declared = conformed(resumed, rule.state, param, algorithm.packing, copy=False)
+        backend, reason = "reference", None
+        if param.numel():
+            backend, reason = choice.choose(group["backend"], rule, local(param), local(param.grad))
+            if self._shares_memory(param) and backend != "reference":
+                backend, reason = "reference", "two parameters share their memory"
+        row_major = backend != "reference" and table.needs_row_major(rule, param)
+        declared = conformed(resumed, rule.state, param, algorithm.packing, copy=False, contiguous=row_major)
         for key in (state.keys() & algorithm.own_keys) - declared.keys():
             del state[key]
         state.update(declared)
 
         rounding = parameter_key(group["seed"], index), group["stochastic_rounding"]
         info = ParamInfo(param, state, shard, rule, *rounding, self.history.outcome_of(index, param.device))
-        info.index, info.structure, backend = index, settings.structure, "reference"
-        if param.numel():
-            backend, info.fallback_reason = choice.choose(group["backend"], rule, info.weight, info.grad)
-            if self._shares_memory(param) and backend != "reference":
-                backend, info.fallback_reason = "reference", "two parameters share their memory"
-            if backend == "triton":
-                backend, info.fallback_reason = verified_backend(algorithm, info, group)
-                info.kernels_fail = backend == "reference"
-            elif info.fallback_reason and (native := choice.BY_DEVICE.get(param.device.type)):
-                info.kernels_fail = choice.import_failure(native) is not None
+        info.index, info.structure, info.fallback_reason = index, settings.structure, reason
+        if backend == "triton":
+            backend, info.fallback_reason = verified_backend(algorithm, info, group)
+            info.kernels_fail = backend == "reference"
+        elif reason and (native := choice.BY_DEVICE.get(param.device.type)):
+            info.kernels_fail = choice.import_failure(native) is not None
         assign_backend(info, backend, algorithm)
         states[param] = state
         return info

@@ -65,18 +65,31 @@ def _probe(
     rows = _ROWS[device.type]
     for shape in ((rows, columns), (rows * columns,)):  # the second, if it is a vector's variant
         param = torch.zeros(shape, dtype=variant.weight_dtype, device=device)
+        param.grad = torch.empty_like(param)
         rule = algorithm.rule(shape, group, {})
         state = conformed({}, rule.state, param, algorithm.packing, copy=False)
         info = ParamInfo(
             param, state, Shard(shape, shape), rule, 1, True, param.new_zeros(2, dtype=torch.float32)
         )
-        if variant_of(info) == variant._replace(aligned=False):
+        if variant_of(info) == variant._replace(channels_last=(False, False), aligned=False):
             break
+    if backend == "triton" and any(variant.channels_last):
+        # The same elements as a convolution. Its own rule would depend on settings such as CAME's factoring.
+        info.param, grad = (
+            torch.empty(
+                (rows, columns // 4, 2, 2),
+                dtype=variant.weight_dtype,
+                device=device,
+                memory_format=torch.channels_last if is_channels_last else torch.contiguous_format,
+            )
+            for is_channels_last in variant.channels_last
+        )
+        info.param.grad = grad
     generator = torch.Generator("cpu").manual_seed(0)
-    random = torch.randn(4, *shape, generator=generator, dtype=torch.float32, device="cpu")
-    random[2].view(-1)[-1] = float("nan")
-    start, *grads = (values.to(device, variant.weight_dtype) for values in random)
-    param.copy_(start).grad = torch.empty_like(param)
+    random = torch.randn(4, rows * columns, generator=generator, dtype=torch.float32, device="cpu")
+    random[2, -1] = float("nan")
+    start, *grads = (values.view(info.param.shape).to(device, variant.weight_dtype) for values in random)
+    info.param.copy_(start)
 
     settings = SettingsReader(algorithm, algorithm.name).settings_of(group)
     assign_backend(info, backend, algorithm)
@@ -87,4 +100,5 @@ def _probe(
     plain = {name: StateSpec(spec.shape) for name, spec in rule.state.items()}
     results = conformed(state, plain, param, Packing(), copy=False)
     del results["step"]
-    return {"the weights": param.float() - start.float(), "bad gradients": torch.stack(skipped), **results}
+    moved = (info.param.float() - start.float()).flatten()
+    return {"the weights": moved, "bad gradients": torch.stack(skipped), **results}

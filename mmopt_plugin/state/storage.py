@@ -21,9 +21,18 @@ class Packing(NamedTuple):
 
 
 def conformed(
-    state: Mapping[str, Any], specs: Mapping[str, StateSpec], param: Tensor, packing: Packing, *, copy: bool
+    state: Mapping[str, Any],
+    specs: Mapping[str, StateSpec],
+    param: Tensor,
+    packing: Packing,
+    *,
+    copy: bool,
+    contiguous: bool = False,
 ) -> dict[str, Any]:
-    """The declared state, created where it is missing. Without ``copy``, what already fits is reused."""
+    """The declared state, created where it is missing. Without ``copy``, what already fits is reused.
+
+    Full-size state takes the weight's memory format, as in torch, unless the kernels need it ``contiguous``.
+    """
     weight, shard = local(param), Shard.of(param)
     parts = {name: Shard(s.shape, s.shape) if s.replicated else shard for name, s in specs.items()}
     stored = {name: _stored(state, name, specs[name].shape, parts[name]) for name in specs if name in state}
@@ -36,10 +45,11 @@ def conformed(
         part, code = parts[name], spec.code
         values, scales, _ = stored.get(name) or _initial(spec, weight, part)
         values = values if code else values.to(arithmetic_dtype(weight.dtype))
-        result[name] = _placed(values, state.get(name), spec.shape, weight, part, copy)
+        like = weight if values.shape == weight.shape and not contiguous else None
+        result[name] = _placed(values, state.get(name), spec.shape, weight.device, like, part, copy)
         if code is not None and scales is not None:
-            key = scale_key(name)
-            result[key] = _placed(scales, state.get(key), code.scale_shape(spec.shape), weight, part, copy)
+            key, shape = scale_key(name), code.scale_shape(spec.shape)
+            result[key] = _placed(scales, state.get(key), shape, weight.device, None, part, copy)
         if isinstance(code, BlockCode):
             result["block_size"] = code.block_size
     return result
@@ -113,16 +123,24 @@ def _checked_rows(state: Mapping[str, Any], key: str, shape: Shape, part: Shard)
     return part.take(with_memory(tensor, f"its state {key!r}"))
 
 
-def _placed(rows: Tensor, original: Any, shape: Shape, weight: Tensor, part: Shard, copy: bool) -> Tensor:
-    """Full-size state takes the weight's memory format, so that it is contiguous wherever kernels run."""
-    if rows.shape == weight.shape and not weight.is_contiguous():
-        layout = torch.empty_like(weight, dtype=rows.dtype, device="meta")
+def _placed(
+    rows: Tensor,
+    original: Any,
+    shape: Shape,
+    device: torch.device,
+    like: Tensor | None,
+    part: Shard,
+    copy: bool,
+) -> Tensor:
+    """On ``device``, with the strides of ``like`` or else contiguous, and sharded like ``part``."""
+    if like is not None and not like.is_contiguous():
+        layout = torch.empty_like(like, dtype=rows.dtype, device="meta")
         fits = rows.stride() == layout.stride()
     else:
         layout = torch.empty(rows.shape, dtype=rows.dtype, device="meta")
         fits = rows.is_contiguous()
-    if copy or not fits or rows.is_neg() or rows.device != weight.device:
-        rows = torch.empty_like(layout, device=weight.device).copy_(rows)
+    if copy or not fits or rows.is_neg() or rows.device != device:
+        rows = torch.empty_like(layout, device=device).copy_(rows)
     elif original is not None and rows is local(original) and is_dtensor(original) == (part.mesh is not None):
         return original
     return part.wrap(rows, shape)

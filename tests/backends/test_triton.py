@@ -154,7 +154,7 @@ def test_a_sample_of_the_variants_compiles_cleanly():
     tool = Path(__file__).parents[2] / "tools" / "check_gpu_kernels.py"
     sample = ["--cases", "came-8bit", "--dtypes", "bf16", "--capabilities", "90", "--jobs", "1"]
     result = subprocess.run([sys.executable, tool, *sample], capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and "10 variants, 0 faults" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "15 variants, 0 faults" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.gpu

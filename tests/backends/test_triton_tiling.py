@@ -25,7 +25,9 @@ def slot_of(name, shape, ranks=1, **settings):
     group = {**optimizer.param_groups[0], "min_8bit_size": 0}
     rule = engine_of(optimizer).algorithm.rule(shape, group, {})
     shard = Shard(shape, (math.ceil(shape[0] / ranks), *shape[1:]))
-    return ParamInfo(torch.empty(shard.local_shape, device="meta"), {}, shard, rule, 0, True, torch.zeros(2))
+    param = torch.empty(shard.local_shape, device="meta")
+    param.grad = torch.empty_like(param)
+    return ParamInfo(param, {}, shard, rule, 0, True, torch.zeros(2))
 
 
 def tile_sizes(info):

@@ -17,11 +17,12 @@ import torch
 from mmopt_plugin.backends import table
 from mmopt_plugin.backends.cpu.simd import LANES
 from mmopt_plugin.backends.cpu.threads import run_on_threads
-from mmopt_plugin.backends.cpu.worker import COLLECT, SWEEP, Launch, Task, compiled, stages_of
+from mmopt_plugin.backends.cpu.worker import BUFFERS, COLLECT, SWEEP, Launch, Task, compiled, stages_of
 from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant, padded
 from mmopt_plugin.backends.rule import Rule
 
 _LaunchArray = ctypes.c_int64 * len(Launch._fields)
+_CACHE_LINE = 4 * LANES
 _FLAT_COLUMNS = 2048
 _TILE_ELEMENTS = 1 << 17
 _MATRIX_TILE_ROWS = 512  # keeps a matrix's partial column sums under 0.4% of its size
@@ -78,7 +79,8 @@ class Batch:
         self._tables = _address(self._table), _address(self._hyperparameters)
         stages = len(stages_of(variant.kernel))
         self._steps = stages + stages // 2
-        self._staging_size = padded(int(self._table["block"].max())) * variant.is_coded + LANES
+        longest = self._table["columns" if any(variant.channels_last) else "block"].max()
+        self._buffer_size = padded(int(longest)) * (variant.is_coded or any(variant.channels_last)) + LANES
         self._threads = 0
 
     def begin(self, inputs: Inputs) -> None:
@@ -93,7 +95,7 @@ class Batch:
 
     def run(self, phase: int) -> None:
         for tasks, threads in self._launches.get(phase, ()):
-            staging = (ctypes.c_float * (threads * 2 * self._staging_size))()
+            buffers = (ctypes.c_float * (threads * BUFFERS * self._buffer_size + LANES))()
             launch = _LaunchArray(
                 *Launch(
                     0,
@@ -101,9 +103,9 @@ class Batch:
                     threads,
                     *self._tables,
                     _address(tasks),
-                    ctypes.addressof(staging),
+                    -(-ctypes.addressof(buffers) // _CACHE_LINE) * _CACHE_LINE,
                     len(tasks),
-                    self._staging_size,
+                    self._buffer_size,
                 )
             )
             run_on_threads(self._function, ctypes.addressof(launch), threads)

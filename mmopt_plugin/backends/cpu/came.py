@@ -10,18 +10,19 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from mmopt_plugin.backends.cpu.channels_last import close_row, open_row, prefetch_row
 from mmopt_plugin.backends.cpu.formats import (
+    Block,
     Floats,
     Tile,
+    block_at,
     block_scale,
-    blocks,
     commit_block,
     ema,
     f32,
     inline,
     load_state,
     no_extremes,
-    span,
     stage_state,
     store_weight,
 )
@@ -98,25 +99,20 @@ def _accumulate(t: Tile, index: int, values: Floats) -> None:
 
 def _measure_gradient(t: Tile, h: Any) -> None:
     first, second, new_rows, _ = _vector_starts(t)
-    row_statistic, one_minus_beta2, eps1, per_column = (
-        t.small[0],
-        h.one_minus_beta2,
-        f32(h.eps1),
-        f32(1 / t.columns),
-    )
+    row_statistic, eps1, per_column = t.small[0], f32(h.eps1), f32(1 / t.columns)
     row_total = 0.0
     for row in range(t.first_row, t.end_row):
-        start, squares = row * t.columns, splat(0)
+        grad, start, squares = open_row(t, row, False).grad, row * t.columns, splat(0)
         for j in range(0, t.columns, LANES):
-            g = load(t.grad, start + j, t.columns - j)
+            g = load(grad, start + j, t.columns - j)
             squares += g * g
-        statistic = ema(row_statistic[row], total(squares) * per_column + eps1, one_minus_beta2)
+        statistic = ema(row_statistic[row], total(squares) * per_column + eps1, h.one_minus_beta2)
         t.scratch[new_rows + row] = statistic
         row_total += statistic
         inverse = f32(1) / max(statistic, f32(TINY))
         for j in range(0, t.columns, LANES):
             prefetch(t.grad, start + t.columns + j)  # this row is in the cache: keep the memory busy
-            g = load(t.grad, start + j, t.columns - j)
+            g = load(grad, start + j, t.columns - j)
             _accumulate(t, first + j, g * g)
             _accumulate(t, second + j, g * g * inverse)
     t.partial[0] = row_total
@@ -148,49 +144,45 @@ def _factor_gradient(t: Tile, h: Any) -> None:
     divisor = _clip_divisor(t, h, total(energy))
     for j in range(0, t.columns, LANES):
         store(t.scratch, first + j, LANES, load(t.scratch, first + j, LANES) / divisor)
-        store(
-            column_statistic,
-            j,
-            t.columns - j,
-            _column_statistic(t, column_statistic, j, h.one_minus_beta2, h.eps1),
-        )
+        statistic = _column_statistic(t, column_statistic, j, h.one_minus_beta2, h.eps1)
+        store(column_statistic, j, t.columns - j, statistic)
 
 
 @inline
 def _update_and_momentum(
-    t: Tile, index: int, count: int, column: int, row_factor: float, scale: Any, one_minus_beta1: float
+    t: Tile, h: Any, b: Block, index: int, column: int, row_factor: float, scale: Any
 ) -> tuple[Floats, Floats]:
-    u = load(t.grad, index, count) * row_factor * load(t.scratch, LANES + column, LANES)
-    return u, ema(load_state(t.first, index, count, scale), u, one_minus_beta1)
+    u = load(t.grad, index, b.stop - index) * row_factor * load(t.scratch, LANES + column, LANES)
+    return u, ema(load_state(t.first, b, index, scale), u, h.one_minus_beta1)
 
 
 def _measure_residual(t: Tile, h: Any) -> None:
-    """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
+    """Coded momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
     if t.outcome[0]:
         return
     first, second, row_factors, confidences = _vector_starts(t)
     counts = splat(0), splat(0)
-    row_statistic, row_residual, one_minus_beta1 = t.small[0], t.small[2], h.one_minus_beta1
+    row_statistic, row_residual = t.small[0], t.small[2]
     for row in range(t.first_row, t.end_row, LANES):
         statistic = load(t.scratch, row_factors + row, t.end_row - row)
         store(row_statistic, row, t.end_row - row, statistic)
         store(t.scratch, row_factors + row, t.end_row - row, 1 / _root(statistic))
 
     for row in range(t.first_row, t.end_row):
+        r = open_row(t, row, False)
         row_factor, squares = t.scratch[row_factors + row], splat(0)
         for part in range(_parts(t)):
-            scale, stop = (
-                block_scale(t.first, row * t.blocks_per_row + part),
-                min((part + 1) * t.block, t.columns),
-            )
-            for j in range(part * t.block, stop, LANES):
-                i = row * t.columns + j
-                _look_ahead(t, t.grad, i)
-                u, m = _update_and_momentum(t, i, stop - j, j, row_factor, scale, one_minus_beta1)
+            b = block_at(t, row, part)
+            scale = block_scale(t.first, b)
+            for i in range(b.start, b.stop, LANES):
+                n, j = b.stop - i, i - row * t.columns
+                _look_ahead(t, r.grad, i)
+                prefetch_row(t, i, False)
+                u, m = _update_and_momentum(r, h, b, i, j, row_factor, scale)
                 if holds_fp32(t.first.values):
-                    store(t.first.values, i, stop - j, m)
+                    store(t.first.values, i, n, m)
                 if CAUTIOUS:
-                    counts = _count(counts, m, load(t.grad, i, stop - j))
+                    counts = _count(counts, m, load(r.grad, i, n))
                 residual = (u - m) * (u - m)
                 squares += residual
                 _accumulate(t, first + j, residual)
@@ -223,51 +215,47 @@ def _descend(t: Tile, h: Any) -> None:
     if t.outcome[0]:
         return
     _, second, row_factors, confidences = _vector_starts(t)
-    lr, decay_factor, one_minus_beta1 = (
-        h.lr * h.m_correction * h.residual_correction,
-        _decay_factor(h),
-        h.one_minus_beta1,
-    )
+    lr, decay_factor = h.lr * h.m_correction * h.residual_correction, _decay_factor(h)
     if CAUTIOUS:
         lr /= _agreement(t, second)
     for row in range(t.first_row, t.end_row):
+        r = open_row(t, row, True)
         row_factor, confidence = t.scratch[row_factors + row], t.scratch[confidences + row]
         for part in range(_parts(t)):
-            block, start = row * t.blocks_per_row + part, row * t.columns + part * t.block
-            stop = min(start + t.block, (row + 1) * t.columns)
-            scale, extremes = block_scale(t.first, block), no_extremes()
-            for i in range(start, stop, LANES):
-                n, j = stop - i, i - row * t.columns
-                _look_ahead(t, t.weight, i)
+            b = block_at(t, row, part)
+            scale, extremes = block_scale(t.first, b), no_extremes()
+            for i in range(b.start, b.stop, LANES):
+                n, j = b.stop - i, i - row * t.columns
+                _look_ahead(t, r.weight, i)
+                prefetch_row(t, i, True)
                 if holds_fp32(t.first.values):
                     m = load(t.first.values, i, n)
                 else:
-                    _, m = _update_and_momentum(t, i, n, j, row_factor, scale, one_minus_beta1)
-                    extremes = stage_state(t.first, start, i, n, m, extremes)
+                    _, m = _update_and_momentum(r, h, b, i, j, row_factor, scale)
+                    extremes = stage_state(t.first, b, i, m, extremes)
                 if lr != 0:
                     update = m * confidence * load(t.scratch, second + j, LANES)
                     if CAUTIOUS:
-                        update = where(m * load(t.grad, i, n) > 0, update, 0.0)
-                    store_weight(t, i, n, load(t.weight, i, n) * decay_factor - lr * update)
-            commit_block(t, t.first, block, start, stop, extremes)
+                        update = where(m * load(r.grad, i, n) > 0, update, 0.0)
+                    store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * update)
+            commit_block(r, t.first, b, extremes)
+        close_row(t, row)
 
 
 @inline
-def _normalised(
-    t: Tile, index: int, count: int, one_minus_beta2: float, eps1: float
-) -> tuple[Floats, Floats]:
+def _normalised(t: Tile, h: Any, index: int, count: int) -> tuple[Floats, Floats]:
     g = load(t.grad, index, count)
-    v = ema(load(t.second.values, index, count), g * g + eps1, one_minus_beta2)
+    v = ema(load(t.second.values, index, count), g * g + h.eps1, h.one_minus_beta2)
     return g / _root(v), v
 
 
 def _measure_unfactored(t: Tile, h: Any) -> None:
-    energy, one_minus_beta2, eps1 = 0.0, h.one_minus_beta2, h.eps1
-    for block in blocks(t):
-        start, stop = span(t, block)
-        squares = splat(0)
-        for i in range(start, stop, LANES):
-            u, v = _normalised(t, i, stop - i, one_minus_beta2, eps1)
+    energy = 0.0
+    for row in range(t.first_row, t.end_row):
+        r, b, squares = open_row(t, row, False), block_at(t, row, 0), splat(0)
+        for i in range(b.start, b.stop, LANES):
+            prefetch_row(t, i, False)
+            u, v = _normalised(r, h, i, b.stop - i)
             squares += u * u + v * 0
         energy += total(squares)
     t.partial[0] = energy
@@ -281,25 +269,23 @@ def _advance_unfactored(t: Tile, h: Any) -> None:
     """A cautious step waits for the counts, and takes another sweep."""
     if t.outcome[0]:
         return
-    lr, decay_factor, one_minus_beta1, one_minus_beta2, eps1 = (
-        h.lr * h.m_correction,
-        _decay_factor(h),
-        h.one_minus_beta1,
-        h.one_minus_beta2,
-        h.eps1,
-    )
+    lr, decay_factor = h.lr * h.m_correction, _decay_factor(h)
     clip, counts = 1 / _clip_divisor(t, h, t.sums[0]), (splat(0), splat(0))
-    stop = min(t.end_row * t.columns, t.numel)
-    for i in range(t.first_row * t.columns, stop, LANES):
-        n = stop - i
-        u, v = _normalised(t, i, n, one_minus_beta2, eps1)
-        m = ema(load(t.first.values, i, n), u * clip, one_minus_beta1)
-        store(t.second.values, i, n, v)
-        store(t.first.values, i, n, m)
-        if CAUTIOUS:
-            counts = _count(counts, m, load(t.grad, i, n))
-        elif lr != 0:
-            store_weight(t, i, n, load(t.weight, i, n) * decay_factor - lr * m)
+    for row in range(t.first_row, t.end_row):
+        r, b = open_row(t, row, not CAUTIOUS), block_at(t, row, 0)
+        for i in range(b.start, b.stop, LANES):
+            n = b.stop - i
+            prefetch_row(t, i, not CAUTIOUS)
+            u, v = _normalised(r, h, i, n)
+            m = ema(load(t.first.values, i, n), u * clip, h.one_minus_beta1)
+            store(t.second.values, i, n, v)
+            store(t.first.values, i, n, m)
+            if CAUTIOUS:
+                counts = _count(counts, m, load(r.grad, i, n))
+            elif lr != 0:
+                store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * m)
+        if not CAUTIOUS:
+            close_row(t, row)
     t.partial[0], t.partial[1] = total(counts[0]), total(counts[1])
 
 
@@ -311,12 +297,15 @@ def _descend_unfactored(t: Tile, h: Any) -> None:
     if t.outcome[0] or h.lr == 0:
         return
     lr, decay_factor = t.scratch[0], _decay_factor(h)
-    stop = min(t.end_row * t.columns, t.numel)
-    for i in range(t.first_row * t.columns, stop, LANES):
-        m, g = load(t.first.values, i, stop - i), load(t.grad, i, stop - i)
-        store_weight(
-            t, i, stop - i, load(t.weight, i, stop - i) * decay_factor - lr * where(m * g > 0, m, 0.0)
-        )
+    for row in range(t.first_row, t.end_row):
+        r, b = open_row(t, row, True), block_at(t, row, 0)
+        for i in range(b.start, b.stop, LANES):
+            n = b.stop - i
+            prefetch_row(t, i, True)
+            m = load(t.first.values, i, n)
+            update = where(m * load(r.grad, i, n) > 0, m, 0.0)
+            store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * update)
+        close_row(t, row)
 
 
 _MATRIX = _measure_gradient, _factor_gradient, _measure_residual, _factor_residual, _descend

@@ -55,11 +55,23 @@ class Stored(NamedTuple):
     stochastic: bool
 
 
+class Layout(NamedTuple):
+    """See ``channels_last.py``."""
+
+    weight_is_channels_last: bool
+    grad_is_channels_last: bool
+    channels: int
+    positions: int
+    weight_copy: Pointer  # this thread's room for one row
+    grad_copy: Pointer
+
+
 class Tile(NamedTuple):
     """A row of the table with typed pointers, and the rows that this call covers."""
 
     weight: Pointer
     grad: Pointer
+    layout: Layout
     first: Stored
     second: Stored
     small: tuple[Pointer, ...]
@@ -81,17 +93,18 @@ class Tile(NamedTuple):
     scale_eps: Any
 
 
-@inline
-def blocks(t: Tile) -> range:
-    return range(t.first_row * t.blocks_per_row, t.end_row * t.blocks_per_row)
+class Block(NamedTuple):
+    """Elements of one row that share their scales. A row without a code is one block."""
+
+    number: int
+    start: int
+    stop: int
 
 
 @inline
-def span(t: Tile, block: int) -> tuple[int, int]:
-    """The elements of a block."""
-    row = block if t.blocks_per_row == 1 else block // t.blocks_per_row
-    start = row * t.columns + (block - row * t.blocks_per_row) * t.block
-    return start, min(start + t.block, (row + 1) * t.columns, t.numel)
+def block_at(t: Tile, row: int, part: int) -> Block:
+    start = row * t.columns + part * t.block
+    return Block(row * t.blocks_per_row + part, start, min(start + t.block, (row + 1) * t.columns, t.numel))
 
 
 @inline
@@ -146,18 +159,17 @@ def _log_spacing(largest_value: float, smallest_value: float) -> Floats:
 
 
 @inline
-def block_scale(state: Stored, block: int) -> tuple[Floats, Floats]:
+def block_scale(state: Stored, b: Block) -> tuple[Floats, Floats]:
     """What ``load_state`` needs of a block: its scale, and for the logarithmic code its spacing."""
     if holds_uint8(state.values):
-        return splat(state.scales[2 * block]), _log_spacing(
-            state.scales[2 * block], state.scales[2 * block + 1]
-        )
-    return splat(state.scales[block] if _is_coded(state) else f32(1)), splat(0)
+        top, bottom = state.scales[2 * b.number], state.scales[2 * b.number + 1]
+        return splat(top), _log_spacing(top, bottom)
+    return splat(state.scales[b.number] if _is_coded(state) else f32(1)), splat(0)
 
 
 @inline
-def load_state(state: Stored, index: int, count: int, scale: tuple[Floats, Floats]) -> Floats:
-    values = load(state.values, index, count)
+def load_state(state: Stored, b: Block, index: int, scale: tuple[Floats, Floats]) -> Floats:
+    values = load(state.values, index, b.stop - index)
     if holds_uint8(state.values):
         depth = to_words(((LOG_STEPS + 1) - values) * scale[1])
         return where(values > 0, from_bits(bits_of(scale[0]) - depth), 0.0)
@@ -173,55 +185,51 @@ def no_extremes() -> tuple[Floats, Floats]:
 
 @inline
 def stage_state(
-    state: Stored, start: int, index: int, count: int, values: Floats, extremes: tuple[Floats, Floats]
+    state: Stored, b: Block, index: int, values: Floats, extremes: tuple[Floats, Floats]
 ) -> tuple[Floats, Floats]:
     """Store fp32 state. A coded block waits for ``commit_block``, which needs the returned extremes."""
     if not _is_coded(state):
-        store(state.values, index, count, values)
+        store(state.values, index, b.stop - index, values)
         return extremes
-    values = first_lanes(values, count)  # the math need not give 0 for the lanes beyond the block
-    store(state.staging, index - start, LANES, values)
+    values = first_lanes(values, b.stop - index)  # the math need not give 0 beyond the block
+    store(state.staging, index - b.start, LANES, values)
     if holds_uint8(state.values):
         return maximum(values, extremes[0]), minimum(where(values > 0, values, math.inf), extremes[1])
     return maximum(magnitude(values), extremes[0]), extremes[1]
 
 
 @inline
-def commit_block(
-    t: Tile, state: Stored, block: int, start: int, stop: int, extremes: tuple[Floats, Floats]
-) -> None:
+def commit_block(t: Tile, state: Stored, b: Block, extremes: tuple[Floats, Floats]) -> None:
     if holds_uint8(state.values):
-        _commit_logarithms(t, state, block, start, stop, extremes)
+        _commit_logarithms(t, state, b, extremes)
     elif _is_coded(state):
-        _commit_signed(t, state, block, start, stop, largest(extremes[0]))
+        _commit_signed(t, state, b, largest(extremes[0]))
 
 
 @inline
-def _commit_logarithms(
-    t: Tile, state: Stored, block: int, start: int, stop: int, extremes: tuple[Floats, Floats]
-) -> None:
+def _commit_logarithms(t: Tile, state: Stored, b: Block, extremes: tuple[Floats, Floats]) -> None:
     top = largest(extremes[0])
     bottom = min(smallest(extremes[1]), top)
-    state.scales[2 * block], state.scales[2 * block + 1] = top, bottom
+    state.scales[2 * b.number], state.scales[2 * b.number + 1] = top, bottom
     inverse = 1 / _log_spacing(top, bottom)
-    for i in range(start, stop, LANES):
-        values = load(state.staging, i - start, LANES)
+    for i in range(b.start, b.stop, LANES):
+        values = load(state.staging, i - b.start, LANES)
         depth = to_floats(bits_of(splat(top)) - bits_of(values)) * inverse + _fractions(t, i)
         depth = where(values > 0, minimum(depth, LOG_STEPS), LOG_STEPS + 1)
         codes = ((LOG_STEPS + 1) - to_words(depth)) & 0xFF  # the mask lets LLVM skip the trip through floats
-        store(state.values, i, stop - i, to_floats(codes))
+        store(state.values, i, b.stop - i, to_floats(codes))
 
 
 @inline
-def _commit_signed(t: Tile, state: Stored, block: int, start: int, stop: int, scale: Any) -> None:
+def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any) -> None:
     if holds_fp16(state.values):
         scale = max(scale / f32(TOP_HALF) + t.scale_eps, f32(TINY))
-    state.scales[block] = scale
+    state.scales[b.number] = scale
     inverse = f32(1) / scale if scale >= TINY else f32(0)
-    for i in range(start, stop, LANES):
-        prefetch(t.grad, i + stop - start)  # this loop only computes: let the next block arrive meanwhile
-        prefetch(t.weight, i + stop - start)
-        values = load(state.staging, i - start, LANES) * inverse
+    for i in range(b.start, b.stop, LANES):
+        prefetch(t.grad, i + b.stop - b.start)  # this loop only computes: let the next block arrive meanwhile
+        prefetch(t.weight, i + b.stop - b.start)
+        values = load(state.staging, i - b.start, LANES) * inverse
         if holds_int8(state.values):
             level = magnitude(values) * TOP_CODE**2
             if state.stochastic:
@@ -231,4 +239,4 @@ def _commit_signed(t: Tile, state: Stored, block: int, start: int, stop: int, sc
             else:
                 code = sqrt(level) + 0.5
             values = _with_sign_of(values, code)
-        store(state.values, i, stop - i, values)
+        store(state.values, i, b.stop - i, values)

@@ -323,6 +323,14 @@ def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
 
 
 @intrinsic
+def shifted(_: Any, array: Any, index: Any) -> Any:
+    """A pointer to element ``index``."""
+    return array(array, types.int64), lambda context, builder, signature, args: builder.gep(
+        args[0], [args[1]]
+    )
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for a line in the L2 cache. Any address will do: a prefetch never faults."""
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmopt_plugin.backends.cpu import came, elementwise
+from mmopt_plugin.backends.cpu import came, channels_last, elementwise
 from mmopt_plugin.backends.cpu.disk_cache import compile_function
-from mmopt_plugin.backends.cpu.formats import Stored, Tile, f32, inline, stage
+from mmopt_plugin.backends.cpu.formats import Layout, Stored, Tile, f32, inline, stage
 from mmopt_plugin.backends.cpu.simd import (
     LANES,
     fetch_and_increment,
@@ -34,12 +34,13 @@ from mmopt_plugin.backends.vocabulary import with_helpers
 
 # A kernel's steps repeat in threes: sweep the tiles, add up their sums, decide for the whole tensor.
 SWEEP, COLLECT, DECIDE = range(3)
+BUFFERS = 4  # of each thread: a block of each state, and a row of the weight and of its gradient
 TableRow = collections.namedtuple("TableRow", FIELDS)  # type: ignore[misc]
 Task = collections.namedtuple("Task", "tensor first_step end_step first_tile end_tile")
 # The argument of every thread. The first two fields are counters, which start at 0.
 Launch = collections.namedtuple(
     "Launch",
-    "threads_started tasks_claimed threads table hyperparameters tasks staging task_count staging_size",
+    "threads_started tasks_claimed threads table hyperparameters tasks buffers task_count buffer_size",
 )
 _TABLE_ROW, _TASK, _LAUNCH = (record._make([0] * len(record._fields)) for record in (TableRow, Task, Launch))
 
@@ -56,7 +57,7 @@ def _nothing(t: Tile, h: Any) -> None:
 # `compiled` binds these names anew for each variant.
 _stage_0 = _stage_1 = _stage_2 = _stage_3 = _stage_4 = _nothing
 _WEIGHT = _FIRST = _SECOND = f32(0)
-_STOCHASTIC_CODES = False, False
+_STOCHASTIC = _CHANNELS_LAST = False, False
 _HYPERPARAMETERS = None
 
 
@@ -66,86 +67,78 @@ def _floats(address: int) -> Any:
 
 
 @inline
-def _sums(fields: Any, phase: int) -> tuple[int, int]:
-    return (fields.sums_0, fields.sums_0_size) if phase == 0 else (fields.sums_1, fields.sums_1_size)
+def _sums(row: Any, phase: int) -> tuple[int, int]:
+    return (row.sums_0, row.sums_0_size) if phase == 0 else (row.sums_1, row.sums_1_size)
 
 
 @stage
-def _collect(fields: Any, phase: int) -> None:
+def _collect(row: Any, phase: int) -> None:
     """Add the tiles' partial sums in order."""
-    address, size = _sums(fields, phase)
-    sums, partials = _floats(address), _floats(fields.partials)
-    stride = max(fields.sums_0_size, fields.sums_1_size)
+    address, size = _sums(row, phase)
+    sums, partials = _floats(address), _floats(row.partials)
+    stride = max(row.sums_0_size, row.sums_1_size)
     for j in range(0, size, LANES):
         added = splat(0)
-        for tile in range(fields.tiles):
+        for tile in range(row.tiles):
             added += load(partials, tile * stride + j, LANES)
         store(sums, j, LANES, added)
+
+
+def _tile_of(row: Any, tile: int, partial: Any, sums: int, buffers: int, size: int) -> Tile:
+    copies = pointer(buffers + 2 * size, _WEIGHT), pointer(buffers + 3 * size, _WEIGHT)
+    return Tile(
+        pointer(row.weight, _WEIGHT),
+        pointer(row.grad, _WEIGHT),
+        Layout(_CHANNELS_LAST[0], _CHANNELS_LAST[1], row.channels, row.positions, *copies),
+        Stored(pointer(row.state_0, _FIRST), _floats(row.scales_0), _floats(buffers), _STOCHASTIC[0]),
+        Stored(pointer(row.state_1, _SECOND), _floats(row.scales_1), _floats(buffers + size), _STOCHASTIC[1]),
+        (_floats(row.small_0), _floats(row.small_1), _floats(row.small_2), _floats(row.small_3)),
+        _floats(sums),
+        partial,
+        _floats(row.scratch),
+        _floats(row.outcome),
+        tile * row.tile_rows,
+        min((tile + 1) * row.tile_rows, row.rows),
+        row.rows,
+        row.columns,
+        row.numel,
+        row.block,
+        (row.columns + row.block - 1) // row.block,
+        row.global_rows,
+        row.global_numel,
+        row.stochastic != 0,
+        row.counter,
+        np.int32(row.scale_eps).view(np.float32),
+    )
 
 
 def _work(address: int) -> None:
     launch = read_record(address, 0, _LAUNCH)
     thread = fetch_and_increment(address)
-    staging = launch.staging + 8 * launch.staging_size * thread
+    size = 4 * launch.buffer_size
+    buffers = launch.buffers + BUFFERS * size * thread
     while thread < launch.threads:
         claimed = fetch_and_increment(address + 8)
         if claimed >= launch.task_count:
             return
         task = read_record(launch.tasks, claimed, _TASK)
-        fields = read_record(launch.table, task.tensor, _TABLE_ROW)
+        row = read_record(launch.table, task.tensor, _TABLE_ROW)
         h = read_record(launch.hyperparameters, task.tensor, _HYPERPARAMETERS)
         for step in range(task.first_step, task.end_step):
             phase, kind = divmod(step, 3)
             if kind == COLLECT:
-                _collect(fields, phase)
+                _collect(row, phase)
                 continue
             number = 2 * phase + (kind == DECIDE)
             first_tile, end_tile = (task.first_tile, task.end_tile) if kind == SWEEP else (0, 1)
             for count in range(end_tile - first_tile):
                 # A sweep starts where the last one ended, which the cache still holds.
                 tile = end_tile - 1 - count if phase == 1 else first_tile + count
-                partial = _floats(fields.partials + 4 * tile * max(fields.sums_0_size, fields.sums_1_size))
+                partial = _floats(row.partials + 4 * tile * max(row.sums_0_size, row.sums_1_size))
                 if kind == SWEEP and phase < 2:
-                    for j in range(0, _sums(fields, phase)[1], LANES):
+                    for j in range(0, _sums(row, phase)[1], LANES):
                         store(partial, j, LANES, splat(0))
-                t = Tile(
-                    pointer(fields.weight, _WEIGHT),
-                    pointer(fields.grad, _WEIGHT),
-                    Stored(
-                        pointer(fields.state_0, _FIRST),
-                        _floats(fields.scales_0),
-                        _floats(staging),
-                        _STOCHASTIC_CODES[0],
-                    ),
-                    Stored(
-                        pointer(fields.state_1, _SECOND),
-                        _floats(fields.scales_1),
-                        _floats(staging + 4 * launch.staging_size),
-                        _STOCHASTIC_CODES[1],
-                    ),
-                    (
-                        _floats(fields.small_0),
-                        _floats(fields.small_1),
-                        _floats(fields.small_2),
-                        _floats(fields.small_3),
-                    ),
-                    _floats(_sums(fields, (number - 1) // 2)[0]),
-                    partial,
-                    _floats(fields.scratch),
-                    _floats(fields.outcome),
-                    tile * fields.tile_rows,
-                    min((tile + 1) * fields.tile_rows, fields.rows),
-                    fields.rows,
-                    fields.columns,
-                    fields.numel,
-                    fields.block,
-                    (fields.columns + fields.block - 1) // fields.block,
-                    fields.global_rows,
-                    fields.global_numel,
-                    fields.stochastic != 0,
-                    fields.counter,
-                    np.int32(fields.scale_eps).view(np.float32),
-                )
+                t = _tile_of(row, tile, partial, _sums(row, (number - 1) // 2)[0], buffers, size)
                 if number == 0:
                     _stage_0(t, h)
                 elif number == 1:
@@ -197,16 +190,22 @@ def compiled(variant: Variant, hyperparameters: Any) -> Any:
         options = elementwise.bindings(kernel, variant)
     else:
         options = {"CAUTIOUS": kernel.startswith("cautious")}
+    if any(variant.channels_last):
+        options.update(channels_last.BINDINGS)
     bindings = {
         f"_stage_{number}": stage(_rebound(function, options, f"{name}_{number}"))
         for number, function in enumerate(stages_of(kernel))
     }
     first, second, *_ = *variant.formats, None, None
-    bindings.update(
+    constants = dict(
         _WEIGHT=_WEIGHTS[variant.weight_dtype],
         _FIRST=_FORMATS[first],
         _SECOND=_FORMATS[second],
-        _STOCHASTIC_CODES=(*variant.stochastic_codes, False, False),
+        _STOCHASTIC=(*variant.stochastic_codes, False, False),
+        _CHANNELS_LAST=variant.channels_last,
+    )
+    bindings.update(
+        _tile_of=inline(_rebound(_tile_of, constants, f"{name}_tile")),
         _HYPERPARAMETERS=hyperparameters._make([0.0] * len(hyperparameters._fields)),
     )
     return compile_function(_rebound(_work, bindings, name))

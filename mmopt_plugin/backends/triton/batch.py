@@ -44,13 +44,15 @@ def runs_on(device: torch.device) -> bool:
 
 
 def unsupported(rule: Rule, weight: Tensor) -> str | None:
-    if table.has_rows(rule) and max(len(weight), math.prod(weight.shape[1:])) > _LONGEST_SIDE:
+    may_need_rows = table.has_rows(rule) or weight.dim() > 2  # the second for channels_last
+    if may_need_rows and max(len(weight), math.prod(weight.shape[1:])) > _LONGEST_SIDE:
         return f"the weight has more than {_LONGEST_SIDE:,} rows or columns"
     return None
 
 
 def variant_of(info: ParamInfo) -> tuple[Variant, ChunkShape]:
-    variant = table.variant_of(info)._replace(aligned=_is_aligned(info))
+    variant = table.variant_of(info)
+    variant = variant._replace(aligned=not any(variant.channels_last) and _is_aligned(info))
     return variant, _whole_tile(info) if INTERPRETED else chunk_shape(info)
 
 
@@ -63,7 +65,7 @@ def probe_of(info: ParamInfo) -> tuple[Variant, int, int]:
     variant, _ = variant_of(info)
     columns = 320 if INTERPRETED else chunk_shape(info).longest_block or 4096
     block_size = columns * 5 // 8 // VECTOR * VECTOR  # a whole block and a short one in each row
-    return variant, columns - (not variant.aligned), block_size
+    return variant, columns - (not variant.aligned and not any(variant.channels_last)), block_size
 
 
 def sizes_of(info: ParamInfo) -> dict[str, int]:
@@ -125,6 +127,8 @@ def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[s
         STATE_0=_STORED_AS[state_0],
         STATE_1=_STORED_AS[state_1],
         STOCHASTIC_CODES=sum(is_set << bit for bit, is_set in enumerate(variant.stochastic_codes)),
+        WEIGHT_CHANNELS_LAST=variant.channels_last[0],
+        GRAD_CHANNELS_LAST=variant.channels_last[1],
         VECTOR=VECTOR if variant.aligned else 1,
         ROWS=chunk.rows,
         COLUMNS=chunk.columns,

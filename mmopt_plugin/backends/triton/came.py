@@ -22,7 +22,9 @@ from mmopt_plugin.backends.triton.formats import (
     folded,
     is_finite,
     load,
+    load_grad,
     load_state,
+    load_weight,
     masked_unless,
     steps,
     store_weight,
@@ -110,7 +112,7 @@ def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         squares = chunk_of_zeros(t)
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
-            g = load(t.grad, chunk_at(t, row, column, t.columns))
+            g = load_grad(t, chunk_at(t, row, column, t.columns))
             squares += g * g
         statistic = _row_statistic(t, t.small_0, row, squares, one_minus_beta2, eps1)
         tl.store(t.scratch + PITCH + 2 * pitch + row + t.row_lanes, statistic, row + t.row_lanes < t.end_row)
@@ -118,7 +120,7 @@ def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
         inverse = 1 / tl.maximum(statistic, TINY)
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
             c = chunk_at(t, row, column, t.columns)
-            g = load(t.grad, c)
+            g = load_grad(t, c)
             _add_to_columns(t, t.partial + PITCH, row, c, g * g)
             _add_to_columns(t, t.partial + PITCH + pitch, row, c, g * g * inverse[:, None])
         tl.debug_barrier()
@@ -150,7 +152,7 @@ def _factor_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CO
 def _update_and_momentum(t: Tile, c: Chunk, scales: tl.tuple, one_minus_beta1: tl.tensor) -> tl.tuple:
     row_factor = _rsqrt(tl.load(t.scratch + PITCH + 2 * _pitch(t) + c.rows, c.has_row, other=1.0))
     column_factor = tl.load(t.scratch + PITCH + c.columns, c.has_column, other=0.0)
-    u = load(t.grad, c) * row_factor[:, None] * column_factor[None, :]
+    u = load_grad(t, c) * row_factor[:, None] * column_factor[None, :]
     return u, ema(load_state(t, t.state_0, c, scales), u, one_minus_beta1)
 
 
@@ -173,7 +175,7 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
                     if t.state_0.dtype.element_ty == tl.float32:
                         tl.store(t.state_0 + c.base + c.offset, m, c.mask)
                     if CAUTIOUS:
-                        counts = _count(m, load(t.grad, c))
+                        counts = _count(m, load_grad(t, c))
                         agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                     squares += _row_terms((u - m) * (u - m))
                     _add_to_columns(t, t.partial + PITCH, row, c, (u - m) * (u - m))
@@ -213,8 +215,8 @@ def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, CAUTIOUS: t
     column_factor = tl.load(t.scratch + PITCH + _pitch(t) + c.columns, c.has_column, other=0.0)
     update = m * row_factor[:, None] * column_factor[None, :]
     if CAUTIOUS:
-        update = tl.where(m * load(t.grad, c) > 0, update, 0.0)
-    return m, m, load(t.weight, c) * decay_factor - lr * update, 0.0
+        update = tl.where(m * load_grad(t, c) > 0, update, 0.0)
+    return m, m, load_weight(t, c) * decay_factor - lr * update, 0.0
 
 
 @triton.jit
@@ -230,7 +232,7 @@ def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.
 
 @triton.jit
 def _normalised(t: Tile, h: tl.tuple, c: Chunk) -> tl.tuple:
-    g = load(t.grad, c)
+    g = load_grad(t, c)
     v = ema(load(t.state_1, c), g * g + h.eps1, h.one_minus_beta2)
     return g * _rsqrt(v), v
 
@@ -263,11 +265,11 @@ def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_
                 c = chunk_at(t, row, column, t.columns)
                 u, v = _normalised(t, h, c)
                 m = ema(load(t.state_0, c), u * clip, h.one_minus_beta1)
-                p = load(t.weight, c)
+                p = load_weight(t, c)
                 tl.store(t.state_1 + c.base + c.offset, v, c.mask)
                 tl.store(t.state_0 + c.base + c.offset, m, c.mask)
                 if CAUTIOUS:
-                    counts = _count(m, load(t.grad, c))
+                    counts = _count(m, load_grad(t, c))
                     agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                 else:
                     store_weight(t, c, p * decay_factor - lr * m, lr != 0)
@@ -289,8 +291,8 @@ def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 m = load(t.state_0, c)
-                update = tl.where(m * load(t.grad, c) > 0, m, 0.0)
-                store_weight(t, c, load(t.weight, c) * decay_factor - lr * update, h.lr != 0)
+                update = tl.where(m * load_grad(t, c) > 0, m, 0.0)
+                store_weight(t, c, load_weight(t, c) * decay_factor - lr * update, h.lr != 0)
 
 
 def stages(kernel: str, is_coded: bool) -> list[Stage]:

@@ -15,8 +15,9 @@ from mmopt_plugin.backends.triton.formats import (
     ema,
     folded,
     is_finite,
-    load,
+    load_grad,
     load_state,
+    load_weight,
     scales_of_states,
     steps,
 )
@@ -69,7 +70,7 @@ def _measure(t: Tile, h: tl.tuple, MEASURE: tl.constexpr, STOCHASTIC_CODES: tl.c
             scales = scales_of_states(t, row, start)
             for column in steps(start, stop, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, stop)
-                terms = MEASURE(h, load(t.grad, c), load(t.weight, c), _states(t, c, scales), scalars)
+                terms = MEASURE(h, load_grad(t, c), load_weight(t, c), _states(t, c, scales), scalars)
                 first += folded(tl.where(c.mask, terms[0], 0.0))
                 second += folded(tl.where(c.mask, terms[1], 0.0))
                 third += folded(tl.where(c.mask, terms[2], 0.0))
@@ -107,7 +108,7 @@ def _within(c: Chunk, state: tl.tensor, values: tl.tensor) -> tl.tensor:
 @triton.jit
 def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, ADVANCE: tl.constexpr) -> tl.tuple:
     h, scalars, rate = context
-    g, p, state = load(t.grad, c), load(t.weight, c), _states(t, c, scales)
+    g, p, state = load_grad(t, c), load_weight(t, c), _states(t, c, scales)
     direction, first, second = ADVANCE(h, g, p, state, scalars, rate)
     return (
         _within(c, t.state_0, first),
@@ -122,7 +123,7 @@ def _advance_where_good(
     t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, ADVANCE: tl.constexpr
 ) -> tl.tuple:
     first, second, moved, _ = _advance(t, context, c, scales, ADVANCE)
-    g, p, state = load(t.grad, c), load(t.weight, c), _states(t, c, scales)
+    g, p, state = load_grad(t, c), load_weight(t, c), _states(t, c, scales)
     ok = is_finite(g * g)
     return (
         tl.where(ok, first, state[0]),

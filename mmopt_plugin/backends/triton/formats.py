@@ -49,6 +49,8 @@ class Tile(NamedTuple):
 
     weight: tl.tensor
     grad: tl.tensor
+    weight_layout: tl.tuple  # empty if it is contiguous; the channels and positions if it is channels_last
+    grad_layout: tl.tuple
     state_0: tl.tensor
     scales_0: tl.tensor
     state_1: tl.tensor
@@ -128,13 +130,47 @@ def is_finite(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load(array: tl.tensor, c: Chunk) -> tl.tensor:
-    raw = tl.load(array + c.base + c.offset, c.mask, other=0)
+def _addresses(array: tl.tensor, c: Chunk, layout: tl.tuple) -> tl.tensor:
+    """Chunks count in row-major order. ``channels_last`` stores each output channel transposed.
+
+    A chunk's elements still lie close together there, so the caches serve all but the first access to a line.
+    """
+    if len(layout) == 0:
+        addresses = array + c.base + c.offset
+    else:
+        channels, positions = layout
+        size = channels * positions
+        behind = (c.base % size).to(tl.uint32)
+        index = behind + c.offset.to(tl.uint32)  # from the start of an output channel
+        within = index % size
+        offset = index - within + within % positions * channels + within // positions
+        addresses = array + (c.base - behind) + offset.to(tl.int32)
+    return addresses
+
+
+@triton.jit
+def _load(addresses: tl.tensor, c: Chunk) -> tl.tensor:
+    raw = tl.load(addresses, c.mask, other=0)
     if raw.dtype == tl.int16:
         values = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         values = raw.to(tl.float32)
     return values
+
+
+@triton.jit
+def load(state: tl.tensor, c: Chunk) -> tl.tensor:
+    return _load(state + c.base + c.offset, c)
+
+
+@triton.jit
+def load_weight(t: Tile, c: Chunk) -> tl.tensor:
+    return _load(_addresses(t.weight, c, t.weight_layout), c)
+
+
+@triton.jit
+def load_grad(t: Tile, c: Chunk) -> tl.tensor:
+    return _load(_addresses(t.grad, c, t.grad_layout), c)
 
 
 @triton.jit
@@ -159,7 +195,7 @@ def store_weight(t: Tile, c: Chunk, values: tl.tensor, moves: tl.tensor) -> None
         stored = tl.where(t.stochastic & (values == values), rounded, values).to(tl.float16)
     else:
         stored = values
-    tl.store(t.weight + c.base + c.offset, stored, masked_unless(moves, c.mask))
+    tl.store(_addresses(t.weight, c, t.weight_layout), stored, masked_unless(moves, c.mask))
 
 
 @triton.jit

@@ -55,6 +55,8 @@ def run_stage(
     STATE_0: tl.constexpr,
     STATE_1: tl.constexpr,
     STOCHASTIC_CODES: tl.constexpr,
+    WEIGHT_CHANNELS_LAST: tl.constexpr,
+    GRAD_CHANNELS_LAST: tl.constexpr,
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -67,9 +69,12 @@ def run_stage(
     tensor, tile = tl.load(work + 2 * tl.program_id(0)), tl.load(work + 2 * tl.program_id(0) + 1)
     fields = table + tensor * _FIELD_COUNT
     tile_rows = _field(fields, "tile_rows")
+    layout = _field(fields, "channels").to(tl.uint32), _field(fields, "positions").to(tl.uint32)
     t = Tile(
         _pointer(fields, "weight", WEIGHT, VECTOR),
         _pointer(fields, "grad", WEIGHT, VECTOR),
+        layout if WEIGHT_CHANNELS_LAST else (),
+        layout if GRAD_CHANNELS_LAST else (),
         _pointer(fields, "state_0", STATE_0, VECTOR),
         _pointer(fields, "scales_0", tl.float32, 1),
         _pointer(fields, "state_1", STATE_1, VECTOR),
