@@ -6,9 +6,9 @@ import pytest
 import torch
 from support.optimizer_cases import BY_NAME
 
-from tools import step_cost
+from tools.benchmarks import reference
 
-cost = functools.cache(step_cost.cost)
+cost = functools.cache(reference.cost)
 
 
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])

@@ -23,8 +23,8 @@ from mmopt_plugin.building.hosts import is_installed
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.optimizers import OPTIMIZERS as CLASSES
 from mmopt_plugin.trainer.cli import main
+from tools.benchmarks.sharding import cost_per_rank
 from tools.model_shapes import shapes_of
-from tools.sharding_costs import cost_per_rank
 
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

@@ -18,8 +18,8 @@ from support.optimizer_cases import (
 )
 from support.processes import Ranks
 
+from tools.benchmarks.sharding import cost_per_rank
 from tools.model_shapes import shapes_of
-from tools.sharding_costs import cost_per_rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:factoring")
 

@@ -1,24 +1,19 @@
 """Take real steps with a full-size transformer of random weights, and hold the peak against the plan's.
 
-    python tools/measure_memory.py lora
-    python tools/measure_memory.py in-backward --cfg-options image_size=1024
-
 On a CPU the peak is the process's resident memory above what it held before the model was built (Linux).
 """
 
 from __future__ import annotations
 
 import argparse
-import ast
 import ctypes
 import gc
-import re
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from mmopt_plugin.check import timing
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.trainer.cli import find_config
@@ -53,13 +48,9 @@ _SANA_VAE_FACTOR = 32
 _M_MMAP_THRESHOLD = -3
 
 
-def resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def measure(config: TrainConfig, steps: int) -> None:
     on_gpu = torch.cuda.is_available()
-    before = 0 if on_gpu else resident("VmRSS")
+    before = 0 if on_gpu else timing.reset_resident_peak()
     transformer = prepare(build_transformer(config.model or {}), config)
     wrapper = build_state(transformer, Plan(config, 1)).optim_wrapper
     size = InputSize((config.image_size or 0) // _SANA_VAE_FACTOR, config.model_max_length or 0)
@@ -68,13 +59,13 @@ def measure(config: TrainConfig, steps: int) -> None:
     text = torch.randn(count, size.text_tokens, model.caption_channels)
     batch = Batch(latents, noise, torch.full((count,), 0.5), text, torch.ones(count, size.text_tokens))
     if not on_gpu:
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts here, after the model is built
+        timing.reset_resident_peak()  # the peak starts here, after the model is built
     with wrapper.stepping():
         losses = [
             DiffusionModel(transformer, FlowMatching()).train_step([batch], wrapper)["loss"]
             for _ in range(steps)
         ]
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM") - before
+    peak = torch.cuda.max_memory_allocated() if on_gpu else timing.resident_peak() - before
     footprint = Footprint.of(transformer, size, state_bytes(wrapper.optimizer), config, 1)
     print(*describe_memory(footprint, None), sep="\n")
     print(f"Measured peak: {as_size(peak)}, {peak / footprint.total():.2f} times the plan")
@@ -83,17 +74,8 @@ def measure(config: TrainConfig, steps: int) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=CASES)
-    parser.add_argument("--cfg", default="sana/sana_600m_512px_came.py", help="a Sana recipe")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="Python values")
-    args = parser.parse_args()
-    options = {
-        key: ast.literal_eval(value) for key, _, value in (text.partition("=") for text in args.cfg_options)
-    }
-    options = {**SHARED, **CASES[args.case], **options}
+def run(args: argparse.Namespace) -> None:
+    options = {**SHARED, **CASES[args.case], **dict(args.cfg_options)}
     if not torch.cuda.is_available():
         # glibc would keep freed tensors for later, and they would count as in use.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
@@ -103,9 +85,5 @@ def main() -> None:
     gc.collect()
     print("\nThe whole model:")
     start = time.process_time()
-    measure(parse_config(read_config(find_config(args.cfg), options)), args.steps)
+    measure(parse_config(read_config(find_config(args.cfg), options)), 3)
     print(f"CPU time: {time.process_time() - start:.0f} s")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,80 @@
+"""tools/benchmark.py: each subcommand runs at a small size, and what it counts is right."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.processes import ROOT
+
+from tools import benchmark
+from tools.benchmarks import common, host, reference, speed
+
+
+def table(text):
+    rows = [
+        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.splitlines() if "| " in line
+    ]
+    return [dict(zip(rows[0], cells, strict=True)) for cells in rows[1:]]
+
+
+def in_a_new_process(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, ROOT / "tools/benchmark.py", *arguments]
+    return table(subprocess.check_output(command, env=environment, text=True, timeout=800))
+
+
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [
+        ("--optimizers Lion --models lora --blocks 1 --device cpu", 3),  # with AdamW and lion-pytorch
+        ("channels-last --optimizers Lion", 2),
+        ("scaling --optimizers Lion", 1),
+        ("backward --optimizers Lion --max-grad-norm 1", 2),
+        ("tiny --optimizers Lion", 1),
+        ("reference", 10),
+    ],
+)
+def test_a_timing_fills_its_table(command, rows, monkeypatch, capsys):
+    for module in (speed, host, reference):
+        monkeypatch.setattr(module, "shapes_of", lambda *_, **__: [(8, 4, 3, 3), (9, 40), (7,)])
+    benchmark.main([*command.split(), "--rounds", "1"])
+    found = table(capsys.readouterr().out)
+    assert len(found) == rows and all(any(cell.endswith("×") for cell in row.values()) for row in found)
+
+
+def test_settings_reach_the_optimizer(capsys):
+    benchmark.main(["sharding", "--optimizers", "CautiousCAME", "--ranks", "1", "--set", "optim_bits=32"])
+    (row,) = table(capsys.readouterr().out)
+    assert float(row["state on 1 ranks, MB"]) == pytest.approx(4 * 1604, rel=0.02)
+
+
+def test_gradients_arrive_last_first_and_are_not_copied():
+    params, grads, order = [torch.ones(3, requires_grad=True) for _ in range(3)], torch.eye(3).unbind(), []
+    for index, param in enumerate(params):
+        param.register_post_accumulate_grad_hook(lambda _, index=index: order.append(index))
+    common.backward_pass(params, grads)()
+    assert order == [2, 1, 0] and [p.grad.data_ptr() for p in params] == [g.data_ptr() for g in grads]
+
+
+@pytest.mark.slow
+def test_launches_on_all_of_sana_are_few_and_wide():
+    pytest.importorskip("triton")
+    plain, hooked = in_a_new_process("launches", "--optimizers", "CautiousCAME", "--rounds", "1")
+    assert 0 < int(plain["kernel launches"]) <= 35 < int(hooked["kernel launches"]) <= 700
+    assert float(hooked["weights in launches of 128 blocks or more"].rstrip("%")) >= 90
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_memory_of_a_whole_step_is_near_the_sum_of_its_tensors():
+    (row,) = in_a_new_process("memory", "--optimizers", "Lion", "--blocks", "3", "--no-peers")
+    assert 8 <= float(row["plain step"]) < 9.5 and 6 <= float(row["in backward"]) < float(row["plain step"])
+
+
+@pytest.mark.slow
+def test_the_plan_is_held_against_a_measured_peak():
+    options = ["--cfg-options", "model.num_layers=1", "image_size=64"]
+    command = [sys.executable, ROOT / "tools/benchmark.py", "plan", "--case", "in-backward", *options]
+    assert subprocess.check_output(command, text=True, timeout=800).count("times the plan") == 2

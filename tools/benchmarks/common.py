@@ -1,0 +1,102 @@
+"""What the subcommands share: our optimizers as users build them, a cheap backward pass, and tables."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmopt_plugin import step_in_backward
+from mmopt_plugin.check import timing
+from mmopt_plugin.optimizers import OPTIMIZERS
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "CAME": {"factoring": "matrix"},
+    **{name: {"momentum": 0.9} for name in OPTIMIZERS if "LARS" in name},
+}
+
+
+def setting(text: str) -> tuple[str, Any]:
+    key, value = text.split("=", 1)
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return key, value  # a bare word
+
+
+def a_group_each(params: Sequence[Tensor]) -> list[dict[str, Any]]:
+    return [{"params": [param]} for param in params]
+
+
+def build(name: str, groups: Any, args: argparse.Namespace, **settings: Any) -> Any:
+    """With a named back end, so that a kernel which cannot run here is an error and not a slow figure."""
+    backend = "triton" if args.device == "cuda" else "cpu"
+    settings = {"lr": 1e-6, "backend": backend, **SETTINGS.get(name, {}), **settings, **dict(args.set)}
+    return OPTIMIZERS[name](groups, **settings)
+
+
+def end_of_iteration(optimizer: Any, in_backward: bool, max_grad_norm: float | None) -> timing.Step:
+    """What a training loop calls after ``backward()``."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    if in_backward:
+        step_in_backward(optimizer, **({"max_grad_norm": max_grad_norm} if max_grad_norm else {}))
+
+    def finish() -> None:
+        if max_grad_norm and not in_backward:
+            torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return finish
+
+
+class _ReadyGradient(torch.autograd.Function):
+    """A layer whose backward pass hands over a finished gradient, and so costs next to nothing itself."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, param: Tensor, grad: Tensor) -> Tensor:
+        ctx.grad = grad
+        return loss.view(())
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return loss_grad, ctx.grad.detach(), None  # autograd keeps a new alias without copying it
+
+
+def backward_pass(params: Sequence[Tensor], grads: Sequence[Any]) -> timing.Step:
+    """A real one, in which the gradients arrive one by one, from the last weight to the first."""
+    loss = params[0].new_zeros(())
+    for param, grad in zip(params, grads, strict=True):
+        loss, param.grad = _ReadyGradient.apply(loss, param, grad), None
+    return lambda: loss.backward(retain_graph=True)
+
+
+def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def milliseconds(times: Sequence[float]) -> str:
+    return f"{1e3 * statistics.median(times):.1f}"
+
+
+def ratio(times: Mapping[str, Sequence[float]], of: str, to: str) -> str:
+    return f"{timing.median_ratio(times[of], times[to]):.2f}×"
