@@ -1,11 +1,11 @@
-"""What ``--dry-run`` prints for an ordinary mmengine ``Runner`` config."""
+"""``--dry-run``: describes a run from a model that has no weights."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,9 +31,46 @@ from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_int
 from mmopt_plugin.optimizers.report import state_bytes
+from mmopt_plugin.safety.processes import is_first_process
 
 
-def dry_run_report(cfg: Config, scaling: ScalingRule | None) -> str:
+def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iterable[str]]) -> None:
+    try:
+        with torch.device("meta"):
+            model = build_model()
+    except (RuntimeError, NotImplementedError) as error:  # many read a tensor's value while they are built
+        print(f"The model cannot be built on the meta device ({error}); building it on the CPU.")
+        model = build_model()
+    text = "\n".join(describe(model))
+    if is_first_process():
+        print(text)
+
+
+def planned_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def describe_state(optimizer: Optimizer) -> str:
+    """The size of its state, beside AdamW's."""
+    weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    twins = [torch.empty(p.shape, dtype=p.dtype, device="meta", requires_grad=True) for p in weights]
+    count = sum(p.numel() for p in weights)
+    ours, theirs = (
+        "unknown before a step"
+        if size is None
+        else f"{as_size(size)} ({size / max(count, 1):.2f} B per parameter)"
+        for size in map(state_bytes, (optimizer, torch.optim.AdamW([dict(params=twins)])))
+    )
+    return f"Optimizer state for {count:,} parameters: {type(optimizer).__name__} {ours}; AdamW {theirs}"
+
+
+def as_size(size: float) -> str:
+    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0))
+    unit, scale = next(pair for pair in units if size >= pair[1])
+    return f"{float(f'{size / (scale or 1):.3g}'):g} {unit}"
+
+
+def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None) -> None:
     """Each optimizer's groups and the size of its state, and then how its lr is scaled."""
     wrapper = copy.deepcopy(cfg.optim_wrapper)
     constructor = _find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
@@ -49,12 +86,13 @@ def dry_run_report(cfg: Config, scaling: ScalingRule | None) -> str:
                 arithmetic.append(f"{name and name + ': '}{_scale(entry, spec, scaling, cfg)}")
             _use_plain_wrapper(entry, check=is_ours)
 
-    model = _build_without_weights(cfg.model)
-    built = (_built_by_ours if is_ours else _built_by_theirs)(constructor, wrapper, model)
-    sections = [
-        f"{name and name + ':'}\n{table}\n{_state_size(opt)}".lstrip("\n") for name, opt, table in built
-    ]
-    return "\n\n".join([*sections, "\n".join(arithmetic) or "The lr is not scaled by auto_lr."])
+    def describe(model: torch.nn.Module) -> Iterator[str]:
+        built = (_built_by_ours if is_ours else _built_by_theirs)(constructor, wrapper, model)
+        for name, optimizer, table in built:
+            yield f"{name and name + ':'}\n{table}\n{describe_state(optimizer)}\n".lstrip("\n")
+        yield from arithmetic or ["The lr is not scaled by auto_lr."]
+
+    print_dry_run(lambda: MODELS.build(copy.deepcopy(cfg.model)), describe)
 
 
 def _find_constructor(name: Any) -> Any:
@@ -68,7 +106,7 @@ def _find_constructor(name: Any) -> Any:
 
 def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config) -> str:
     batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = planned_processes()
     accumulation = as_int("optim_wrapper.accumulative_counts", entry.get("accumulative_counts", 1))
     total = batch * processes * accumulation
     if (lr := spec.base_values.get("lr")) is None:
@@ -105,21 +143,3 @@ def _built_by_theirs(cls: Any, wrapper: Any, model: torch.nn.Module) -> Iterator
     built = build_optim_wrapper(model, {**wrapper, "constructor": cls})
     for name, each in built.items() if isinstance(built, OptimWrapperDict) else [(WHOLE_MODEL, built)]:
         yield name, each.optimizer, describe_built(each.optimizer, model, cls.__name__)
-
-
-def _state_size(optimizer: Optimizer) -> str:
-    count = sum(p.numel() for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-    size = state_bytes(optimizer)
-    amount = "unknown before a step"
-    if size is not None:
-        amount = f"{size:,} bytes ({size / max(count, 1):.2f} B per parameter)"
-    return f"Optimizer state for {count:,} parameters: {type(optimizer).__name__} {amount}"
-
-
-def _build_without_weights(model_cfg: Any) -> torch.nn.Module:
-    try:
-        with torch.device("meta"):
-            return MODELS.build(copy.deepcopy(model_cfg))
-    except (RuntimeError, NotImplementedError) as error:  # many read a tensor's value while they are built
-        print(f"The model cannot be built on the meta device ({error}); building it on the CPU.")
-        return MODELS.build(copy.deepcopy(model_cfg))

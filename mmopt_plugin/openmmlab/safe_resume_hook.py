@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from mmengine.hooks import Hook
+from mmengine.utils import apply_to
 
 from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 from mmopt_plugin.openmmlab.position import POSITION, Position
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
 from mmopt_plugin.patches import load_checkpoints_with
+from mmopt_plugin.safety.safe_load import load_checkpoint
+
+# What a Runner copies into tensors of its own.
+_COPIED_FROM = ("state_dict", "ema_state_dict", "optimizer")
 
 
 class SafeResumeHook(Hook):
@@ -31,7 +36,7 @@ class SafeResumeHook(Hook):
 
     def __init__(self) -> None:
         # Not in before_run, which would be too late for a script that calls runner.resume() itself.
-        load_checkpoints_with(load_checkpoint)
+        load_checkpoints_with(_load)
         self._meta: dict[str, Any] = {}  # of the checkpoint that was loaded
         self._is_starting = False
         self._position: Position | None = None
@@ -41,6 +46,10 @@ class SafeResumeHook(Hook):
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)
             self._meta = checkpoint["meta"]
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        if POSITION in checkpoint["meta"]:  # mmengine counts the iteration as done, which has not begun
+            checkpoint["meta"].update(epoch=runner.epoch, iter=runner.iter)
 
     def before_train(self, runner: Any) -> None:
         self._is_starting = True
@@ -60,6 +69,18 @@ class SafeResumeHook(Hook):
         if self._position:
             self._position.restore_randomness()
             self._position = None
+
+
+def _load(filename: str, map_location: Any = None) -> Any:
+    """A resume asks for the whole checkpoint on the card, to lie beside the model and its state."""
+    if not isinstance(map_location, (str, torch.device)) or str(map_location) == "cpu":
+        return load_checkpoint(filename, map_location)
+    checkpoint = load_checkpoint(filename, mmap=True)
+    if not isinstance(checkpoint, dict) or "message_hub" not in checkpoint:  # no Runner's
+        return load_checkpoint(filename, map_location)
+    for key in checkpoint.keys() - _COPIED_FROM:
+        checkpoint[key] = apply_to(checkpoint[key], torch.is_tensor, lambda tensor: tensor.to(map_location))
+    return checkpoint
 
 
 def _save_safely(runner: Any, resumes_a_stop: bool) -> None:

@@ -9,8 +9,9 @@ from mmengine.dist import is_main_process
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook
 
-from mmopt_plugin.openmmlab.position import POSITION
-from mmopt_plugin.openmmlab.runner_checkpoints import record_as_newest
+from mmopt_plugin.openmmlab.position import POSITION, Position
+from mmopt_plugin.safety.checkpoint_files import record_as_newest
+from mmopt_plugin.safety.processes import failing_together
 from mmopt_plugin.safety.writing import remove_leftovers, staged
 
 
@@ -24,6 +25,13 @@ def stop_checkpoint(runner: Any) -> Path:
     """Where a run that is stopped at this iteration is saved: beside its other checkpoints."""
     folders = [hook.out_dir for hook in local_checkpoint_hooks(runner)]
     return Path(folders[0] if folders else runner.work_dir, f"iter_{runner.iter}.pth")
+
+
+def save_stopped(runner: Any, next_batch: int) -> None:
+    """Every process calls this together, between two iterations."""
+    path, meta = stop_checkpoint(runner), {POSITION: vars(Position.gather(next_batch))}
+    with failing_together():
+        runner.save_checkpoint(str(path.parent), path.name, meta=meta, by_epoch=False)
 
 
 class SafeSaver:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mmengine.hooks import Hook
 
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
-from mmopt_plugin.openmmlab.position import POSITION, Position
-from mmopt_plugin.openmmlab.safe_save import stop_checkpoint
 from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.safety.work_dir import failing_together
 
 
 class StopHook(Hook):
-    """Acts before an iteration, when every hook and scheduler has finished with the one before."""
+    """Acts before an iteration, when every hook and scheduler has finished with the one before.
+
+    Args:
+        save: called on every process, with the index of the batch that comes next.
+        polls: whether to ask the other processes here, which waits for the GPU. If not, the model asks.
+    """
 
     priority = "HIGHEST"
 
-    def __init__(self, request: StopRequest) -> None:
+    def __init__(self, request: StopRequest, save: Callable[[int], None], *, polls: bool = True) -> None:
         self.request = request
+        self.save = save
+        self.polls = polls
         self._has_trained = False
-        self._meta: dict[str, Any] = {}
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         if not self._has_trained:
@@ -29,14 +33,11 @@ class StopHook(Hook):
             self.request.listen()
             return
         # No checkpoint holds the gradients of an unfinished accumulation.
-        is_between_updates = all(wrapper.should_update() for wrapper in wrappers_of(runner).values())
-        if not is_between_updates or not self.request.is_agreed():
+        if not all(wrapper.should_update() for wrapper in wrappers_of(runner).values()):
             return
-        self._meta = {"epoch": runner.epoch, "iter": runner.iter, POSITION: vars(Position.gather(batch_idx))}
-        path = stop_checkpoint(runner)
-        with failing_together():
-            runner.save_checkpoint(str(path.parent), path.name, meta=dict(self._meta), by_epoch=False)
-        self.request.end(runner.iter)
-
-    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["meta"].update(self._meta)  # a FlexibleRunner has counted the iteration as done
+        if self.polls or runner.world_size == 1:
+            self.request.agreed = int(self.request.poll())
+        if self.request.agreed:
+            self.save(batch_idx)
+            runner.call_hook("after_run")  # which closes TensorBoard's files
+            self.request.end(runner.iter)

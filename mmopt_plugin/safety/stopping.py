@@ -29,6 +29,7 @@ class StopRequest:
     entered: ClassVar[int] = 0
 
     def __init__(self) -> None:
+        self.agreed = 0  # the last result of poll(), once the host has read it
         self._number = 0
         self._handlers_before: dict[int, Any] = {}
 
@@ -48,19 +49,17 @@ class StopRequest:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):  # nohup ignores SIGHUP
                 self._handlers_before[number] = signal.signal(number, self._note)
 
-    def is_agreed(self) -> bool:
-        """Whether any process has been asked to stop. Every process calls this together."""
-        all_reduce(number := torch.tensor([self._number]), op="max")
-        if agreed := int(number):
-            self._number = self._number or agreed
-        return bool(agreed)
+    def poll(self, device: torch.device | None = None) -> torch.Tensor:
+        """The number of a signal that any process has had, or 0. Every process calls this together."""
+        all_reduce(number := torch.full((), float(self._number), device=device), op="max")
+        return number
 
     def end(self, steps: int) -> None:
-        """The last update is saved. Stop here if that was asked for; later signals act as usual."""
+        """The last update is saved. Stop here if the processes have agreed to; later signals act as usual."""
         self._stop_listening()
-        if self._number:
-            name = signal.Signals(self._number).name
-            raise Stopped(f"Stopped by {name} after step {steps:,}.", self._number)
+        if self.agreed:
+            number = self._number or self.agreed
+            raise Stopped(f"Stopped by {signal.Signals(number).name} after step {steps:,}.", number)
 
     def _stop_listening(self) -> None:
         while self._handlers_before:

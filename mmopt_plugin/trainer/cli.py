@@ -147,8 +147,8 @@ def _run(args: argparse.Namespace) -> None:
     if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
         raise ConfigError(f'The trainer needs {", ".join(missing)}: pip install "mmopt_plugin[train]"')
     from mmopt_plugin.trainer.config import parse_config
-    from mmopt_plugin.trainer.dry_run import dry_run
     from mmopt_plugin.trainer.export import export_checkpoint
+    from mmopt_plugin.trainer.plan import dry_run
     from mmopt_plugin.trainer.training_run import train
 
     config = parse_config(cfg, overrides)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from pathlib import Path
 
 import torch
 
+from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.safety.writing import staged
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, list_checkpoints, read_checkpoint
-from mmopt_plugin.trainer.loop.state import check_shapes, final_weights
+from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights, list_checkpoints, read_checkpoint
+from mmopt_plugin.trainer.loop.state import check_shapes
 from mmopt_plugin.trainer.models.lora import save_adapters
-from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
+from mmopt_plugin.trainer.models.transformers import (
+    Transformer,
+    build_transformer,
+    from_architecture,
+    is_sana,
+)
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.task import Task
 
@@ -23,7 +30,7 @@ def export_checkpoint(config: TrainConfig, which: str) -> Path:
     saved = list_checkpoints(Path(config.work_dir))
     named = Path(config.work_dir, f"iter_{which}.pth" if which.isdecimal() else which)
     if not (path := next(filter(Path.is_file, (named, Path(which).expanduser())), None)):
-        steps = ", ".join(path.stem.removeprefix("iter_") for path in saved) or "none"
+        steps = ", ".join(path.stem.removeprefix("iter_") for path in reversed(saved)) or "none"
         raise ConfigError(
             f"--export: there is no checkpoint {which}. Steps saved in {config.work_dir}: {steps}."
         )
@@ -38,16 +45,15 @@ def export_checkpoint(config: TrainConfig, which: str) -> Path:
     return folder
 
 
-def export_weights(task: Task, checkpoint: Checkpoint, folder: Path) -> Transformer | None:
-    """Write ``lora/``, or write ``transformer/`` and return that model."""
-    weights, transformer = final_weights(checkpoint), None
+def export_weights(task: Task, checkpoint: Checkpoint, folder: Path) -> None:
+    """Write ``lora/`` or ``transformer/``."""
+    weights = final_weights(checkpoint)
+    with torch.device("meta"):
+        transformer = _trained_architecture(task, checkpoint)
     if "lora" in checkpoint:
-        with torch.device("meta"):
-            has_own_loader = is_sana(task.blank_transformer())
         with staged(folder / "lora") as partial:
-            save_adapters(weights, checkpoint["lora"], partial, for_peft=not has_own_loader)
+            save_adapters(weights, checkpoint["lora"], partial, for_peft=not is_sana(transformer))
     else:
-        transformer = task.blank_transformer()
         check_shapes(weights, transformer.state_dict())
         # An fp32 average may sit beside frozen weights in bf16.
         dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
@@ -60,4 +66,17 @@ def export_weights(task: Task, checkpoint: Checkpoint, folder: Path) -> Transfor
             if is_ours and path.name not in written:  # an earlier export in another number of shards
                 path.unlink()
     task.write_origin(folder)
-    return transformer
+
+
+def _trained_architecture(task: Task, checkpoint: Checkpoint) -> Transformer:
+    if "architecture" in checkpoint:
+        return from_architecture(checkpoint["architecture"])
+    # A checkpoint of an earlier release. It has trained what load_from holds, or else its own `model`.
+    if architecture := task.pretrained_architecture():
+        return from_architecture(architecture)
+    model = re.sub(r"<class ('[\w.]+')>", r"\1", checkpoint["meta"]["settings"]["model"])
+    try:
+        return build_transformer(ast.literal_eval(model))
+    except (SyntaxError, ValueError):  # it holds objects, and only the config has those
+        log.logger.warning("The export takes model from the config. The run trained with %s.", model)
+        return task.blank_transformer()

@@ -6,14 +6,21 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from mmopt_plugin.openmmlab.dry_run import as_size
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
-from mmopt_plugin.trainer.tasks.task import InputSize
+from mmopt_plugin.trainer.tasks.task import Sizes
 
 # The CUDA context, the libraries' workspaces and the allocator's gaps. An allowance, not a measurement.
 RESERVE = 1_000_000_000
 _8BIT_STATE = 1.03  # bytes per parameter
 _LORA_SHARE = 0.01  # about what rank 16 adds to these models
+# Each other phase's name in the plan, and what follows if the card has no room for it.
+_PHASES = {
+    "pictures": ("encoding pictures", "choose a smaller image_size"),
+    "captions": ("encoding captions", "the CPU does it"),
+    "samples": ("drawing samples", "they are skipped"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Footprint:
     layers: int
     width: int
     image_tokens: int
-    text_tokens: int
+    sizes: Sizes
     # What a block keeps for the backward pass, for each image token, in multiples of the width.
     kept: float
     kept_in_fp32: float
@@ -38,7 +45,7 @@ class Footprint:
     def of(
         cls,
         transformer: Transformer,
-        size: InputSize,
+        size: Sizes,
         state_bytes: int | None,
         config: TrainConfig,
         world_size: int,
@@ -55,7 +62,7 @@ class Footprint:
             layers=model.num_layers,
             width=model.num_attention_heads * model.attention_head_dim,
             image_tokens=(size.latent_side // model.patch_size) ** 2,
-            text_tokens=size.text_tokens,
+            sizes=size,
             kept=14 + 8 * model.mlp_ratio if is_sana(transformer) else 22,
             kept_in_fp32=4 if is_sana(transformer) else 0,
         )
@@ -70,7 +77,7 @@ class Footprint:
             "weights": self.trained * trained_size + self.frozen * frozen_size,
             "gradients": gradients * trained_size,
             "optimizer state": self.state_bytes or 0,
-            "average": 4 * self.trained if config.ema_rate else 0,
+            "average": 4 * self.trained if config.ema_rate and config.ema_device != "cpu" else 0,
         }
         return {
             **{name: size // shards for name, size in sharded.items()},
@@ -80,12 +87,23 @@ class Footprint:
     def total(self) -> int:
         return sum(self.parts().values())
 
+    def other_phases(self) -> dict[str, int]:
+        """The peak of each phase in which another model works, and which may therefore exceed training's."""
+        parts, config = self.parts(), self.config
+        resting = parts["weights"] + parts["optimizer state"] + parts["average"]
+        if self.world_size > 1 and not config.use_fsdp:
+            resting += parts["gradients"]  # DDP's buckets
+        peaks = {"pictures": self.sizes.vae_encoder, "captions": self.sizes.text_encoder}
+        if self.sizes.vae_decoder and config.validation_prompts != []:  # the last ones have the card alone
+            peaks["samples"] = self.sizes.vae_decoder + (resting if config.eval_sampling_steps else 0)
+        return {name: peak for name, peak in peaks.items() if peak}
+
     def _activations(self) -> int:
         config = self.config
         is_autocast = config.mixed_precision != "no"
         size = 2 if is_autocast or config.weight_dtype == "bf16" else 4
         image, text = (
-            config.train_batch_size * n * self.width for n in (self.image_tokens, self.text_tokens)
+            config.train_batch_size * n * self.width for n in (self.image_tokens, self.sizes.text_tokens)
         )
         # A frozen layer keeps no input. Only in fp32, though, does an adapter not keep a copy of its own.
         kept = self.kept - 6 if config.lora and size == 4 else self.kept
@@ -105,18 +123,28 @@ def describe_memory(footprint: Footprint, capacity: int | None) -> list[str]:
     """The plan and, if it exceeds ``capacity`` bytes, changes that add up until it fits."""
     notes = {
         "activations": f" (estimated, for {footprint.config.train_batch_size} x {footprint.image_tokens:,} "
-        f"image and {footprint.text_tokens} text tokens)",
+        f"image and {footprint.sizes.text_tokens} text tokens)",
         "optimizer state": " (unknown before a step)" if footprint.state_bytes is None else "",
     }
     sizes = {**footprint.parts(), "total": footprint.total()}
     lines = ["Memory on each device:"]
     lines += [f"  {name:<16}{as_size(size):>9}{notes.get(name, '')}" for name, size in sizes.items()]
-    if capacity is None:
-        return lines
+    if capacity is not None:
+        lines += _verdict(footprint, capacity)
+    if phases := footprint.other_phases():
+        lines.append("At other times (estimated):")
+    for name, size in phases.items():
+        title, otherwise = _PHASES[name]
+        fits = capacity is None or size + RESERVE <= capacity
+        lines.append(f"  {title:<18}{as_size(size):>7}{'' if fits else f' (no room: {otherwise})'}")
+    return lines
+
+
+def _verdict(footprint: Footprint, capacity: int) -> list[str]:
     room = f"{as_size(capacity)}, less {as_size(RESERVE)} for CUDA itself"
     if footprint.total() + RESERVE <= capacity:
-        return [*lines, f"That fits in {room}."]
-    lines.append(f"That does not fit in {room}. Each of these adds to those before it:")
+        return [f"That fits in {room}."]
+    lines = [f"That does not fit in {room}. Each of these adds to those before it:"]
     for advice, smaller in _savings(footprint):
         if smaller.total() < footprint.total():
             lines.append(f"  {as_size(smaller.total()):>9} with {advice}")
@@ -156,8 +184,3 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
         adapters = int(_LORA_SHARE * whole)
         plan = dataclasses.replace(plan, trained=adapters, frozen=whole, state_bytes=2 * adapters)
         yield "lora.rank=16", plan.changed(lora=dict(rank=16))
-
-
-def as_size(size: int) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if size >= pair[1])
-    return f"{float(f'{size / (scale or 1):.3g}'):g} {unit}"

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from PIL import Image
 
+from mmopt_plugin import log
+from mmopt_plugin.safety.out_of_memory import is_out_of_memory
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.plots import draw_samples
@@ -26,22 +32,34 @@ class PreviewHook(Hook):
         self.interval = interval
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        is_sharded = self.state.config.use_fsdp  # then no process can run the model alone
-        if not self.every_n_train_iters(runner, self.interval) or (runner.rank and not is_sharded):
+        if not self.every_n_train_iters(runner, self.interval):
             return
-        try:
-            with self.state.evaluating():
-                samples = self.task.sample(self.state.transformer)
-        except torch.cuda.OutOfMemoryError:
-            if is_sharded:
-                raise
-            runner.logger.warning(
-                f"Step {runner.iter + 1}: no room on the GPU for samples. Training goes on."
-            )
-        else:
-            if runner.rank == 0:
-                _write(samples, runner)
+        warning = f"Step {runner.iter + 1}: no room on the GPU or the host for samples. Training goes on."
+        if (latents := denoise(self.state, self.task, warning)) is not None:
+            with skipped_without_room(warning):
+                _write(self.task.decode(latents), runner)
+        gc.collect()  # the VAE leaves the device
         torch.cuda.empty_cache()
+
+
+def denoise(state: TrainingState, task: Task, warning: str) -> torch.Tensor | None:
+    """Every process calls this together, and the first gets the samples' latents, if there is room."""
+    latents = None
+    # No process can run a sharded model alone, nor give up alone without leaving the others waiting.
+    if (is_sharded := state.config.use_fsdp) or is_main_process():
+        with contextlib.nullcontext() if is_sharded else skipped_without_room(warning), state.evaluating():
+            latents = task.denoise(state.transformer)
+    return latents if is_main_process() else None
+
+
+@contextlib.contextmanager
+def skipped_without_room(warning: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        log.logger.warning(warning)
 
 
 def _write(samples: Samples, runner: Runner) -> None:

@@ -2,105 +2,112 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
+from mmengine.optim import OptimWrapper
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import log_groups
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.openmmlab.in_backward_wrapper import StepInBackwardOptimWrapper
 from mmopt_plugin.optimizers.report import backends, state_bytes
-from mmopt_plugin.safety.processes import is_first_process
+from mmopt_plugin.safety.processes import failing_together, is_first_process, local_device, process_group
 from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.safety.work_dir import locked, telling_the_way_on
+from mmopt_plugin.safety.work_dir import running_in
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, Progress, UpdateBatches
 from mmopt_plugin.trainer.loop.average import WeightAverage
-from mmopt_plugin.trainer.loop.checkpoints import checkpoint_to_resume, list_checkpoints, read_to_resume
+from mmopt_plugin.trainer.loop.checkpoints import checkpoint_to_resume, read_checkpoint
 from mmopt_plugin.trainer.loop.custom_hooks import build_custom_hooks
 from mmopt_plugin.trainer.loop.diffusion_runner import DiffusionRunner, run_settings
-from mmopt_plugin.trainer.loop.hooks import LossHook, StopHook
-from mmopt_plugin.trainer.loop.processes import place, process_group
+from mmopt_plugin.trainer.loop.hooks import LossHook
+from mmopt_plugin.trainer.loop.parallel import place
 from mmopt_plugin.trainer.loop.state import TrainingState
-from mmopt_plugin.trainer.loop.update import DiffusionModel, GuardedOptimWrapper, InBackwardOptimWrapper
+from mmopt_plugin.trainer.models.objectives import DiffusionModel
 from mmopt_plugin.trainer.models.precision import advice_on_divergence
 from mmopt_plugin.trainer.models.trainable import trained_weights
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana, keep_linear_attention_in_fp32
-from mmopt_plugin.trainer.plan import Plan
-from mmopt_plugin.trainer.previews import PreviewHook
-from mmopt_plugin.trainer.results import write_results
+from mmopt_plugin.trainer.optimization import Optimization
+from mmopt_plugin.trainer.plan import describe_plan
+from mmopt_plugin.trainer.previews import PreviewHook, denoise
+from mmopt_plugin.trainer.results import NO_SAMPLES, add_samples, write_results
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.task import Task
+
+# In seconds. The others wait while one process downloads a pipeline or writes a large checkpoint.
+_TIMEOUT = 3600
 
 
 def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> None:
     work_dir, is_first = Path(config.work_dir), is_first_process()
-    with (
-        telling_the_way_on(work_dir, lambda: next(reversed(list_checkpoints(work_dir)), None)),
-        locked(work_dir) if is_first else contextlib.nullcontext(),
-    ):
-        with StopRequest() as stop:
-            with process_group():
-                task = build_task(config)
-                summary = _fit(task, config, config_file, resume, stop)
-            stop.end(summary["steps"])
+    with running_in(work_dir, has_record=False) as stop:
+        with process_group(timeout=_TIMEOUT):
+            task = build_task(config)
+            state, summary = _fit(task, config, config_file, resume, stop)
+            with failing_together():
+                if is_first:
+                    summary = write_results(task, work_dir, summary)
+            if local_device().type == "cpu" and not config.use_fsdp:
+                state.transformer.float()  # most processors are faster so, and the average keeps its bits
+            latents = denoise(state, task, NO_SAMPLES)
+        del state
+        gc.collect()  # the Runner's cycles hold the model and its state, and the VAE needs the room
         if is_first:
-            gc.collect()  # the Runner's cycles hold the optimizer's state, and sampling needs the room
-            write_results(task, work_dir, summary)
+            add_samples(task, latents, work_dir, summary)
 
 
 def _fit(
     task: Task, config: TrainConfig, config_file: Path, resume: bool, stop: StopRequest
-) -> dict[str, Any]:
-    """Train up to the last checkpoint, and return the part of the summary that it does not hold."""
+) -> tuple[TrainingState, dict[str, Any]]:
+    """Train up to the last checkpoint. The dict is the part of the summary that it does not hold."""
     rank, world_size = get_dist_info()
-    plan = Plan(config, world_size)
+    optimization = Optimization(config, world_size)
     resume_from = checkpoint_to_resume(Path(config.work_dir), resume=resume)
-    checkpoint = read_to_resume(resume_from) if resume_from else None
+    checkpoint = read_checkpoint(resume_from) if resume_from else None
     meta: dict[str, Any] = checkpoint["meta"] if checkpoint else {"iter": 0, "samples": 0, "settings": {}}
     # The data comes after these, so that no mistake in them waits for hours of encoding. The transformer
     # goes to the device after that, so that it never shares it with the encoders.
-    plan.check_schedule()
     custom_hooks, transformer = build_custom_hooks(config), task.initial_transformer()
     model = DiffusionModel(transformer, task.objective(), task.vae_factor)
     with log.muted():
-        plan.build_optimizer(transformer)
+        optimization.build_optimizer(transformer)
     start = Progress(meta["iter"], meta["samples"], meta.get("buckets", {}))
     batches = UpdateBatches(task.examples(), config, start, rank, world_size)
-    state = build_state(transformer, plan)
+    state = build_state(transformer, optimization)
     if checkpoint:
         state.restore(checkpoint)
-    schedule = plan.schedule(len(batches))
-    runner = DiffusionRunner(state, batches, model, schedule, config_file, custom_hooks)
+    schedule = optimization.schedule(len(batches))
+    runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks)
     log.write_early_lines(runner.logger)
     if config.eval_sampling_steps and config.validation_prompts != []:
         runner.register_hook(PreviewHook(state, task, config.eval_sampling_steps))
-    runner.register_hook(StopHook(stop))
     if checkpoint:
         for hook in custom_hooks:
             hook.after_load_checkpoint(runner, checkpoint=checkpoint)
         del checkpoint
 
     optimizer = state.optim_wrapper.optimizer
-    for line in plan.describe(optimizer):
+    for line in describe_plan(optimization, task, transformer, optimizer):
         runner.logger.info(line)
-    runner.logger.info("\n".join(plan.describe_memory(task, transformer, optimizer)))
     if resume:
         _log_resume(runner.logger, resume_from, meta["settings"], run_settings(batches))
     _log_extent(runner.logger, batches)
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
     runner.train()
+    stop.agreed = int(stop.poll())
+    stop.end(runner.iter)
     used = state.backends.weights_by_backend
-    return {
+    return state, {
         "steps": runner.iter,
         "lr": float(optimizer.defaults["lr"]),
-        "lr_scale": plan.lr_scale,
-        "effective_batch_size": plan.batch_size,
+        "lr_scale": optimization.lr_scale,
+        "effective_batch_size": optimization.batch_size,
         "optimizer": type(optimizer).__name__,
         "backend": max(used, key=used.__getitem__, default=None),
         "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
@@ -110,28 +117,28 @@ def _fit(
     }
 
 
-def build_state(transformer: Transformer, plan: Plan) -> TrainingState:
+def build_state(transformer: Transformer, optimization: Optimization) -> TrainingState:
     """Move the transformer to its device, and give it its optimizer and its average."""
-    config = plan.config
+    config = optimization.config
     if config.mixed_precision != "no":
         keep_linear_attention_in_fp32(transformer)
     if config.grad_checkpointing:
         transformer.enable_gradient_checkpointing()
     place(transformer, use_fsdp=config.use_fsdp)
-    average = WeightAverage(trained_weights(transformer), config.ema_rate) if config.ema_rate else None
-    optimizer, table = plan.build_optimizer(transformer)
+    average = WeightAverage(trained_weights(transformer), config) if config.ema_rate else None
+    optimizer, table = optimization.build_optimizer(transformer)
     log_groups(optimizer, table)
     try:
         backends(optimizer)
     except RuntimeError as error:
         raise ConfigError(f"optimizer.backend: {error}") from error
-    optim_wrapper = (
-        InBackwardOptimWrapper(optimizer, config.mixed_precision)
-        if config.step_in_backward
-        else GuardedOptimWrapper(optimizer, config.mixed_precision, config.gradient_clip)
-    )
+    if config.step_in_backward:
+        optim_wrapper = StepInBackwardOptimWrapper(optimizer)
+    else:
+        optim_wrapper = OptimWrapper(optimizer)
+    scaler = torch.amp.GradScaler(local_device().type, enabled=config.mixed_precision == "fp16")
     history = LossHook(advice_on_divergence(config, is_sana=is_sana(transformer)))
-    return TrainingState(config, transformer, optim_wrapper, average, history)
+    return TrainingState(config, transformer, optim_wrapper, scaler, average, history)
 
 
 def _bucket_sizes(examples: Examples) -> dict[str, int]:

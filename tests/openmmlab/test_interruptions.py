@@ -17,8 +17,8 @@ from support.faults import (
 from support.processes import finished, started
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.safety.stopping import Stopped
 
 SAFE = dict(type="SafeResumeHook")

@@ -13,8 +13,8 @@ from support import toy
 from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
 
 from mmopt_plugin import ConfigError
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.safety.stopping import Stopped, StopRequest
 from mmopt_plugin.trainer.cli import main
 

@@ -12,7 +12,7 @@ from mmengine.optim import ReduceOnPlateauLR
 from support import toy
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
+from mmopt_plugin.safety.safe_load import load_checkpoint
 
 
 class Call:
@@ -82,3 +82,13 @@ def test_a_truncated_file_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
     with pytest.raises(ConfigError, match=r"cut\.pth is damaged"):
         load_checkpoint(path)
+
+
+@pytest.mark.parametrize("where", ["torch.load", "zipfile.ZipExtFile.read"])
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_host_without_room_is_no_damage(where, allocate, tmp_path, monkeypatch):
+    torch.save(torch.zeros(100), tmp_path / "c.pth")
+    monkeypatch.setattr(where, lambda *_, **__: allocate(2**60))
+    with pytest.raises((MemoryError, RuntimeError)) as raised:
+        load_checkpoint(tmp_path / "c.pth")
+    assert "damaged" not in str(raised.value)

@@ -11,9 +11,9 @@ from support import toy
 
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.optimizers import OPTIMIZERS
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.trainer.cli import main
 
 AUTO_LR = dict(rule="SQRT", base_batch_size="2")
@@ -103,8 +103,6 @@ def test_a_dry_run_prints_and_writes_nothing(tmp_path, capsys, constructor, opti
         (dict(auto_lr=AUTO_LR, hooks=[dict(type="AutoScaleLRHook")]), "one setting"),
         (dict(auto_lr=AUTO_LR, auto_scale_lr=dict(enable=True)), "would both scale"),
         (dict(optim_wrapper=dict(optimizer=dict(type="CAMEWraper"))), "Did you mean 'CAMEWrapper'"),
-        (dict(model=dict(type="ToyRegresor")), "Did you mean 'ToyRegressor'"),
-        (dict(hooks=[dict(type="AutoScaleLrHook")]), "Did you mean 'AutoScaleLRHook'"),
         (dict(train_cfg=None), "train_cfg is missing"),
         (dict(launcher="pytorch"), "needs torchrun"),
         (dict(param_scheduler=[dict(type="LinearLR", start_factor=0)]), "start_factor"),

@@ -14,6 +14,8 @@ from torch import nn
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.optimizers import OPTIMIZERS
+from mmopt_plugin.safety.processes import leave_process_group
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from support import toy
 
 EXACT = dict(rtol=0, atol=0)

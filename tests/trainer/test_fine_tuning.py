@@ -1,5 +1,6 @@
 """Fine-tuning small pipelines of the real classes on real photographs. diffusers is the oracle."""
 
+import inspect
 import json
 import shutil
 
@@ -47,7 +48,7 @@ def test_cached_features_are_those_that_the_pipeline_generates_with(kind, pipeli
     latent, _ = task.examples()[0]
     pipeline = PIPELINES[kind].from_pretrained(pipelines[kind])
 
-    samples = task.sample(pipeline.transformer)
+    samples = task.decode(task.denoise(pipeline.transformer))
     assert samples.captions[0] == "an astronaut" and len(samples.images) == 4
     assert np.abs(samples.images[0].astype(int) - generate(pipeline, "an astronaut")).max() <= 1
 
@@ -226,3 +227,29 @@ def test_pixart_with_a_real_t5(photos, tmp_path):
     transformer = diffusers.PixArtTransformer2DModel.from_pretrained(tmp_path / "run/transformer")
     pipeline = diffusers.PixArtSigmaPipeline.from_pretrained(tmp_path / "pipeline", transformer=transformer)
     assert not np.array_equal(generate(pipeline, "a cat"), generate(pipeline, "an astronaut"))
+
+
+@pytest.mark.parametrize(("kind", "side"), [("sana", "right"), ("pixart", "right"), ("pixart", "left")])
+def test_captions_get_the_pipelines_features_without_their_padding(kind, side, photos, tmp_path):
+    pipeline = getattr(tiny_pipelines, kind)()
+    pipeline.tokenizer.padding_side = pipeline.tokenizer.init_kwargs["padding_side"] = side
+    pipeline.save_pretrained(tmp_path / "pipeline")
+    tokens = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module.embedding_dim == tiny_pipelines.TEXT_WIDTH:
+            tokens.extend(inputs[0].flatten().tolist())
+
+    (photos / "camera.txt").write_text(too_long := "a man with a camera " * 3)
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        examples = task_of(kind, tmp_path / "pipeline", photos, tmp_path)[1].examples()
+    assert tokens and pipeline.tokenizer.pad_token_id not in tokens
+
+    options = dict(max_sequence_length=24)
+    if kind == "sana":
+        default = inspect.signature(pipeline.__call__).parameters["complex_human_instruction"].default
+        options["complex_human_instruction"] = default
+    for index, caption in [(0, "an astronaut"), (2, too_long)]:
+        features, mask, empty, empty_mask = pipeline.encode_prompt(caption, **options)
+        torch.testing.assert_close(examples[index][1], features[mask.bool()])
+    torch.testing.assert_close(examples.empty_text, empty[empty_mask.bool()])

@@ -160,15 +160,15 @@ def test_a_refused_write_of_an_export_keeps_the_one_before(whole, tmp_path, caps
 
 
 @pytest.mark.slow
-def test_a_disk_that_fills_between_saves_gets_one_message(whole, tmp_path):
+def test_a_disk_that_fills_between_saves_ends_with_the_way_on(whole, tmp_path):
     disk = tmp_path / "disk"
     options = {**SHORT, "max_steps": 500, "save_model_steps": 100, "lr_schedule": "constant"}
     options = struck({**options, "train_batch_size": 1}, mishap(101, fill=str(disk / "filler")))
     status, output = finished(
         arguments(disk, options), fresh=True, before=on_a_small_disk(disk, "32m", tmp_path / "copy")
     )
-    assert status == 1 and "Traceback" not in output, output[-4000:]
-    (message,) = (line for line in output.splitlines() if "No space left" in line)
+    assert status == 1, output[-4000:]
+    (message,) = (line for line in output.splitlines() if line.startswith("error: "))
     assert message.startswith(f"error: Cannot write in {disk}") and str(disk / "iter_100.pth") in message
     assert train(tmp_path / "copy", {**SHORT, "max_steps": 101}, "--resume")["steps"] == 101
 

@@ -11,14 +11,14 @@ from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import find_config, main
 from mmopt_plugin.trainer.config import parse_config
 from mmopt_plugin.trainer.data.batches import Batch
-from mmopt_plugin.trainer.loop.update import DiffusionModel
+from mmopt_plugin.trainer.loop.update import autocast
 from mmopt_plugin.trainer.memory import Footprint
-from mmopt_plugin.trainer.models.objectives import FlowMatching
+from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
 from mmopt_plugin.trainer.models.precision import advice_on_divergence
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import build_transformer
-from mmopt_plugin.trainer.plan import Plan
-from mmopt_plugin.trainer.tasks.task import InputSize
+from mmopt_plugin.trainer.optimization import Optimization
+from mmopt_plugin.trainer.tasks.task import Sizes
 from mmopt_plugin.trainer.training_run import build_state
 
 
@@ -50,16 +50,16 @@ def peak_of(function):
 def test_the_estimate_of_activations_is_near_the_allocators_peak(name, options):
     config = config_of(name, **options, train_batch_size=12, **{"model.num_layers": 4})
     transformer = prepare(build_transformer(config.model), config)
-    wrapper = build_state(transformer, Plan(config, 1)).optim_wrapper
+    build_state(transformer, Optimization(config, 1))
     latents = torch.randn(12, 1, 16, 16)
     batch = Batch(latents, latents.flip(0), torch.rand(12), torch.randn(12, 8, 16), torch.ones(12, 8))
 
     def forward_and_backward():
-        with wrapper.autocast():
+        with autocast(config):
             loss = DiffusionModel(transformer, FlowMatching())(batch)
         loss.backward()
 
-    parts = Footprint.of(transformer, InputSize(16, 8), 0, config, 1).parts()
+    parts = Footprint.of(transformer, Sizes(16, 8), 0, config, 1).parts()
     ratio = (parts["activations"] + parts["gradients"]) / peak_of(forward_and_backward)
     assert 0.8 < ratio < 1.4
     assert parts["weights"] == sum(p.nbytes for p in transformer.parameters())
@@ -77,7 +77,7 @@ def test_the_advice_makes_the_run_fit(tmp_path, capsys):
         r"weights +6.42 GB\n +gradients +6.42 GB\n +optimizer state +1.64 GB\n +average +6.42", output
     )
     assert "max_steps" not in output and "The run ends at num_epochs=100." in output
-    advice = output.partition("does not fit")[2]
+    advice = output.partition("does not fit")[2].partition("At other times")[0]
     options = dict(re.findall(r"(\w+)=(\w+)", advice))
     assert options["step_in_backward"] == "True" and "lora" not in advice
     output = plan_of(capsys, tmp_path, RECIPES["sana"], "8GB", options)

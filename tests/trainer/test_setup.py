@@ -26,7 +26,7 @@ def no_room_for_samples(monkeypatch):
     def sample(*_):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(Digits, "sample", sample)
+    monkeypatch.setattr(Digits, "denoise", sample)
 
 
 def test_frozen_adapters_stay_in_the_result(pipelines, photos, tmp_path, capsys):
@@ -80,3 +80,9 @@ def test_a_dry_run_warns_once(tmp_path, caplog):
     options = {"optimizer.paramwise_cfg.custom_keys": {"nowhere": dict(lr_mult=2)}}
     assert main(arguments(tmp_path, options, "--dry-run")) == 0
     assert caplog.text.count("matches no parameter") == 1
+
+
+def test_it_says_that_apples_gpu_is_not_used(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    train(tmp_path, {"max_steps": 1}, cfg=ADAMW)
+    assert caplog.text.count("does not use Apple's GPU") == 1

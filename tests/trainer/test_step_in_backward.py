@@ -68,4 +68,4 @@ def test_conflicts_are_refused_up_front_with_the_cure(options, cure, tmp_path, c
 
 def test_several_processes_are_refused(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "one process" in refusal(capsys, tmp_path, IN_BACKWARD, "--dry-run")
+    assert "use_fsdp=True" in refusal(capsys, tmp_path, IN_BACKWARD, "--dry-run")

@@ -15,17 +15,19 @@ import torch
 
 from mmopt_plugin.check import timing
 from mmopt_plugin.config.config_file import read_config
+from mmopt_plugin.openmmlab.dry_run import as_size
 from mmopt_plugin.optimizers.report import backends, state_bytes
+from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.trainer.cli import find_config
 from mmopt_plugin.trainer.config import TrainConfig, parse_config
 from mmopt_plugin.trainer.data.batches import Batch
-from mmopt_plugin.trainer.loop.update import DiffusionModel
-from mmopt_plugin.trainer.memory import Footprint, as_size, describe_memory
-from mmopt_plugin.trainer.models.objectives import FlowMatching
+from mmopt_plugin.trainer.loop.update import Updater
+from mmopt_plugin.trainer.memory import Footprint, describe_memory
+from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import build_transformer
-from mmopt_plugin.trainer.plan import Plan
-from mmopt_plugin.trainer.tasks.task import InputSize
+from mmopt_plugin.trainer.optimization import Optimization
+from mmopt_plugin.trainer.tasks.task import Sizes
 from mmopt_plugin.trainer.training_run import build_state
 
 SHARED = {
@@ -52,19 +54,19 @@ def measure(config: TrainConfig, steps: int) -> None:
     on_gpu = torch.cuda.is_available()
     before = 0 if on_gpu else timing.reset_resident_peak()
     transformer = prepare(build_transformer(config.model or {}), config)
-    wrapper = build_state(transformer, Plan(config, 1)).optim_wrapper
-    size = InputSize((config.image_size or 0) // _SANA_VAE_FACTOR, config.model_max_length or 0)
+    state = build_state(transformer, Optimization(config, 1))
+    wrapper, updater = (
+        state.optim_wrapper,
+        Updater(DiffusionModel(transformer, FlowMatching()), state, StopRequest()),
+    )
+    size = Sizes((config.image_size or 0) // _SANA_VAE_FACTOR, config.model_max_length or 0)
     count, model = config.train_batch_size, transformer.config
     latents, noise = torch.randn(2, count, model.in_channels, size.latent_side, size.latent_side)
     text = torch.randn(count, size.text_tokens, model.caption_channels)
     batch = Batch(latents, noise, torch.full((count,), 0.5), text, torch.ones(count, size.text_tokens))
     if not on_gpu:
         timing.reset_resident_peak()  # the peak starts here, after the model is built
-    with wrapper.stepping():
-        losses = [
-            DiffusionModel(transformer, FlowMatching()).train_step([batch], wrapper)["loss"]
-            for _ in range(steps)
-        ]
+    losses = [updater.train_step([batch], wrapper)["loss"] for _ in range(steps)]
     peak = torch.cuda.max_memory_allocated() if on_gpu else timing.resident_peak() - before
     footprint = Footprint.of(transformer, size, state_bytes(wrapper.optimizer), config, 1)
     print(*describe_memory(footprint, None), sep="\n")

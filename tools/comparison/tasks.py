@@ -16,8 +16,7 @@ from transformers import AutoTokenizer, BertForMaskedLM
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import shipped_configs
 from mmopt_plugin.trainer.data.batches import Batch
-from mmopt_plugin.trainer.loop.update import DiffusionModel
-from mmopt_plugin.trainer.models.objectives import FlowMatching
+from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
 from mmopt_plugin.trainer.models.transformers import build_transformer
 from mmopt_plugin.trainer.tasks.digits import DigitExamples
 

@@ -11,60 +11,98 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmopt_plugin.state.sharding import local
-from mmopt_plugin.trainer.loop.processes import gather_whole, is_sharded
+from mmopt_plugin.state.sharding import Shard, is_dtensor, local
+from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights
+from mmopt_plugin.trainer.loop.parallel import gathered
 
 
 class WeightAverage(Hook):
     """In fp32 whatever the weights' dtype: in bf16, a step of 1 − 0.9999 would round to nothing.
 
-    Sharded weights get an average that is sharded as they are.
+    Each process averages its own shards. An average that is kept off the card costs no wait: the weights are
+    copied to pinned memory behind their step, and join the average once the next step has waited anyway.
     """
 
-    def __init__(self, weights: Mapping[str, Any], rate: float) -> None:
+    @torch.no_grad()
+    def __init__(self, weights: Mapping[str, Tensor], config: TrainConfig) -> None:
         self._weights = weights
-        self._averages = {name: w.detach().to(torch.float32, copy=True) for name, w in weights.items()}
-        self._momentum = 1 - rate
-        self.steps = 0
+        self._momentum = 1 - (config.ema_rate or 0)
+        self._every = config.ema_every
+        device = next(iter(weights.values())).device
+        home = "cpu" if config.ema_device == "cpu" else device
+        self._averages = [weight.to(home, copy=True).float() for weight in self._local_weights()]
+        self._downloads: list[Tensor] = []
+        if self._averages[0].device != device:
+            self._downloads = [
+                torch.empty(w.shape, dtype=w.dtype, pin_memory=True) for w in self._local_weights()
+            ]
+        self._steps = 0
+        self._share = 0.0  # of the weights in the next update, for all the steps since the last one
+        self._download_share = 0.0  # that of the downloads, until they have joined the average
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
+        self._add_downloads()
         # The rate starts low, or a short run's average would be little but its first weights.
-        share = max(self._momentum, 9 / (10 + self.steps))
-        for weight, average in self._local_pairs():
-            if self.steps:
-                average.lerp_(weight.float(), share)
-            else:
-                average.copy_(weight)
-        self.steps += 1
+        share = max(self._momentum, 9 / (10 + self._steps)) if self._steps else 1.0
+        self._share = share + (1 - share) * self._share
+        self._steps += 1
+        if self._steps > 1 and self._steps % self._every and not self.is_last_train_iter(runner):
+            return
+        if self._downloads:
+            for download, weight in zip(self._downloads, self._local_weights(), strict=True):
+                download.copy_(weight, non_blocking=True)
+            self._download_share = self._share
+        else:
+            self._add(self._local_weights(), self._share)
+        self._share = 0.0
 
     @contextlib.contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
         """The weights wait in the CPU's memory, and come back with every bit."""
         with torch.no_grad():
-            pairs = self._local_pairs()
-            kept = [weight.to("cpu", copy=True) for weight, _ in pairs]
+            weights = self._local_weights()
+            kept = [weight.to("cpu", copy=True) for weight in weights]
             try:
-                for weight, average in pairs:
+                for weight, average in zip(weights, self._current(), strict=True):
                     weight.copy_(average)
                 yield
             finally:
-                for (weight, _), values in zip(pairs, kept, strict=True):
+                for weight, values in zip(weights, kept, strict=True):
                     weight.copy_(values)
 
-    def gather(self) -> dict[str, Tensor]:
-        return gather_whole(self._averages)
+    def gather(self) -> Checkpoint:
+        """Its part of a checkpoint. Every process calls this together."""
+        averages = {}
+        for (name, weight), average in zip(self._weights.items(), self._current(), strict=True):
+            if is_dtensor(weight):
+                average = Shard.of(weight).wrap(average.to(weight.device), tuple(weight.shape))
+            averages[name] = gathered(average)
+        owed = {"ema_share": self._share} if self._share else {}
+        return {"ema_state_dict": averages, "ema_steps": self._steps, **owed}
 
     @torch.no_grad()
-    def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
-        for name, average in self._averages.items():
-            values = saved[name]
-            if is_sharded(average):
-                from torch.distributed.tensor import distribute_tensor  # public since torch 2.5
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = final_weights(checkpoint)
+        for (name, weight), average in zip(self._weights.items(), self._averages, strict=True):
+            average.copy_(Shard.of(weight).take(saved[name]))
+        self._steps, self._share = checkpoint.get("ema_steps", 0), checkpoint.get("ema_share", 0.0)
 
-                values = distribute_tensor(values.float(), average.device_mesh, average.placements)
-            average.copy_(values)
-        self.steps = steps
+    def _local_weights(self) -> list[Tensor]:
+        return [local(weight) for weight in self._weights.values()]
 
-    def _local_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(local(weight), local(self._averages[name])) for name, weight in self._weights.items()]
+    def _current(self) -> list[Tensor]:
+        if self._download_share:
+            torch.cuda.synchronize()
+            self._add_downloads()
+        return self._averages
+
+    def _add_downloads(self) -> None:
+        if self._download_share:
+            self._add(self._downloads, self._download_share)
+            self._download_share = 0.0
+
+    def _add(self, weights: list[Tensor], share: float) -> None:
+        for average, weight in zip(self._averages, weights, strict=True):
+            average.lerp_(weight.float(), share)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.integrity import Damaged, check_whole, with_way_on
+from mmopt_plugin.safety.checkpoint_files import checkpoints_of
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.safety.writing import atomic_write, flush_names
 
 FORMAT_VERSION = 1
@@ -18,9 +18,8 @@ Checkpoint = dict[str, Any]  # docs/checkpoints.md lists the keys
 
 
 def list_checkpoints(work_dir: Path) -> list[Path]:
-    """Oldest first. Only a finished file has such a name."""
-    matches = (re.fullmatch(r"iter_(\d+)\.pth", path.name) for path in work_dir.glob("iter_*.pth"))
-    return [work_dir / match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
+    """Newest first. mmengine's record of the newest knows of no skipped save, and of no stop."""
+    return list(checkpoints_of(work_dir, has_record=False))
 
 
 def checkpoint_to_resume(work_dir: Path, *, resume: bool) -> Path | None:
@@ -28,7 +27,7 @@ def checkpoint_to_resume(work_dir: Path, *, resume: bool) -> Path | None:
     found = list_checkpoints(work_dir)
     if found and not resume:
         raise ConfigError(
-            f"work_dir: {work_dir} already holds a run's checkpoints ({found[-1].name}). "
+            f"work_dir: {work_dir} already holds a run's checkpoints ({found[0].name}). "
             "Add --resume to continue that run, or choose another --work-dir."
         )
     for result in ("transformer", "lora"):
@@ -37,7 +36,7 @@ def checkpoint_to_resume(work_dir: Path, *, resume: bool) -> Path | None:
                 f"work_dir: {work_dir} has a {result}/ that this run would replace, and no checkpoint. "
                 "Choose another --work-dir."
             )
-    return found[-1] if found else None
+    return found[0] if found else None
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path, *, keep: int | None) -> None:
@@ -47,26 +46,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, *, keep: int | None) ->
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
     flush_names(path.parent)
     if keep is not None:
-        for old in list_checkpoints(path.parent)[:-keep]:
+        for old in [old for old in list_checkpoints(path.parent) if old.match("iter_*")][keep:]:
             old.unlink()
 
 
-def read_to_resume(newest: Path) -> Checkpoint:
-    try:
-        return read_checkpoint(newest)
-    except Damaged as error:
-        raise with_way_on(error, reversed(list_checkpoints(newest.parent)[:-1])) from error
-
-
 def read_checkpoint(path: Path, asked_by: str = "--resume") -> Checkpoint:
-    check_whole(path)
-    try:
-        # Mapped, so that the processes of one machine share a single copy.
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise Damaged(
-            f"{asked_by}: {path} is damaged, or holds more than tensors and plain values."
-        ) from error
+    checkpoint = load_checkpoint(path, mmap=True)
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     if not isinstance(version, int):
         raise ConfigError(f"{asked_by}: {path} was not written by this trainer.")
@@ -76,3 +61,8 @@ def read_checkpoint(path: Path, asked_by: str = "--resume") -> Checkpoint:
             f"{FORMAT_VERSION}. Upgrade mmopt_plugin."
         )
     return checkpoint
+
+
+def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The weights to generate with: the average, where the run kept one."""
+    return {**checkpoint["state_dict"], **checkpoint.get("ema_state_dict", {})}

@@ -19,16 +19,18 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.work_dir import failing_together
+from mmopt_plugin.openmmlab.stop_hook import StopHook
+from mmopt_plugin.safety.processes import failing_together, local_device
+from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.data.batches import UpdateBatches
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, write_checkpoint
 from mmopt_plugin.trainer.loop.custom_hooks import check_additions
 from mmopt_plugin.trainer.loop.hooks import Diverged, ScheduleHook, SeedHook
-from mmopt_plugin.trainer.loop.processes import local_device, replicate
 from mmopt_plugin.trainer.loop.state import TrainingState
-from mmopt_plugin.trainer.loop.update import DiffusionModel
+from mmopt_plugin.trainer.loop.update import Updater
 from mmopt_plugin.trainer.loop.validation import ValidationHook
+from mmopt_plugin.trainer.models.objectives import DiffusionModel
 
 # Warnings about mmengine's own calls, which the user can do nothing about.
 _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dataloader")
@@ -45,6 +47,7 @@ class DiffusionRunner(Runner):
         model: DiffusionModel,
         lr_factor: Callable[[int], float],
         config_file: Path,
+        stop: StopRequest,
         custom_hooks: Sequence[Hook] = (),
     ) -> None:
         self.state = state
@@ -53,15 +56,14 @@ class DiffusionRunner(Runner):
         self.custom_hooks = custom_hooks
         config = state.config
         base_lrs = [group["lr"] for group in state.optim_wrapper.param_groups]
-        hooks = [ScheduleHook(base_lrs, lr_factor), SeedHook(), state.history, state.backends]
+        hooks = [StopHook(stop, lambda _: self._save_unsaved_steps(), polls=False)]
+        hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook(), state.history, state.backends]
         if state.average is not None:
             hooks.append(state.average)
         if batches.examples.held_out:
             hooks.append(ValidationHook(state, model, batches.examples))
-        is_replicated = not (config.use_fsdp or config.step_in_backward)
-        transformer = replicate(state.transformer) if is_replicated else state.transformer
         super().__init__(
-            model=DiffusionModel(transformer, model.objective, model.vae_factor),
+            model=Updater(model, state, stop),
             work_dir=config.work_dir,
             train_dataloader=DataLoader(
                 batches,
@@ -97,16 +99,15 @@ class DiffusionRunner(Runner):
 
     def train(self) -> nn.Module:
         try:
-            with self.state.optim_wrapper.stepping():
-                model = super().train()
+            model = super().train()
             if self.iter < self.max_iters:
-                self._finish_early()
+                self._save_unsaved_steps()
             return model
         finally:
             # Left to the garbage collector, each data worker takes five seconds to time out.
             del self.train_loop.dataloader_iterator
 
-    def _finish_early(self) -> None:
+    def _save_unsaved_steps(self) -> None:
         """A signal or a custom hook has stopped the run. The resume or the results need a checkpoint."""
         if self.iter == 0:
             raise ConfigError("custom_hooks: a hook has stopped the run before its first step.")

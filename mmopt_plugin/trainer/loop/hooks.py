@@ -13,7 +13,6 @@ from mmengine.runner import Runner
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.optimizers.report import backends
-from mmopt_plugin.safety.stopping import StopRequest
 
 # GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
 MAX_SKIPPED_IN_A_ROW = 25
@@ -46,22 +45,6 @@ class SeedHook(Hook):
         torch.manual_seed(int(seed[0]))
 
 
-class StopHook(Hook):
-    """Ends the loop after the update in which a signal came, on every process."""
-
-    priority = "LOWEST"
-
-    def __init__(self, request: StopRequest) -> None:
-        self.request = request
-
-    def before_train_iter(self, runner: Runner, **_: Any) -> None:
-        self.request.listen()
-
-    def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        if self.request.is_agreed():
-            runner.train_loop.stop_training = True
-
-
 class LossHook(Hook):
     """Keeps every update's loss, and stops a run that has diverged."""
 
@@ -73,7 +56,7 @@ class LossHook(Hook):
 
     def after_train_iter(self, runner: Runner, outputs: dict[str, float], **_: Any) -> None:
         self.losses.append(outputs["loss"])
-        if not runner.optim_wrapper.has_skipped:
+        if not runner.model.has_skipped:
             self._skipped_in_a_row = 0
             return
         self.skipped_steps += 1
@@ -85,7 +68,7 @@ class LossHook(Hook):
                 f"Stopped at step {runner.iter + 1}: the {culprit} is non-finite, and the last "
                 f"{self._skipped_in_a_row} updates were skipped. {self.advice}"
             )
-        is_partial = runner.optim_wrapper.steps_in_backward and culprit == "gradient"
+        is_partial = runner.model.config.step_in_backward and culprit == "gradient"
         skipped = "the tensors that had one were" if is_partial else "this update was"
         runner.logger.warning(f"Step {runner.iter + 1}: non-finite {culprit}; {skipped} skipped.")
 
@@ -98,7 +81,7 @@ class BackendHook(Hook):
         self._has_looked = False
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        if self._has_looked or runner.optim_wrapper.has_skipped:
+        if self._has_looked or runner.model.has_skipped:
             return
         self._has_looked = True
         self.weights_by_backend = backends(runner.optim_wrapper.optimizer)

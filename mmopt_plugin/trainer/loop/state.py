@@ -9,25 +9,27 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from mmengine.optim import OptimWrapper
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict as dcp
 
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.optimizers.base import FusedOptimizer
+from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.loop.average import WeightAverage
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 from mmopt_plugin.trainer.loop.hooks import BackendHook, LossHook
-from mmopt_plugin.trainer.loop.processes import gather_whole
-from mmopt_plugin.trainer.loop.update import GuardedOptimWrapper
+from mmopt_plugin.trainer.loop.parallel import gathered, sharded_like
 from mmopt_plugin.trainer.models.lora import adapter_weights
-from mmopt_plugin.trainer.models.transformers import Transformer
+from mmopt_plugin.trainer.models.transformers import Transformer, architecture_of
 
 
 @dataclasses.dataclass
 class TrainingState:
     config: TrainConfig
     transformer: Transformer
-    optim_wrapper: GuardedOptimWrapper
+    optim_wrapper: OptimWrapper
+    scaler: torch.amp.GradScaler
     average: WeightAverage | None
     history: LossHook
     backends: BackendHook = dataclasses.field(default_factory=BackendHook)
@@ -50,15 +52,10 @@ class TrainingState:
 
     def gather(self) -> Checkpoint:
         """Every process calls this together, and the first one gets the whole tensors."""
-        options = dcp.StateDictOptions(full_state_dict=self.config.use_fsdp, cpu_offload=True)
         optimizer = self.optim_wrapper.optimizer
-        weights = (
-            gather_whole(adapter_weights(self.transformer))  # frozen ones are part of the result too
-            if self.config.lora
-            else dcp.get_model_state_dict(self.transformer, options=options)
-        )
         checkpoint: dict[str, Any] = {
-            "state_dict": weights,
+            "state_dict": gathered(self._saved_weights()),
+            "architecture": architecture_of(self.transformer),
             "optimizer_class": _class_name(optimizer),
             "losses": torch.tensor(self.history.losses, dtype=torch.float64),
             "skipped_steps": self.history.skipped_steps,
@@ -70,32 +67,38 @@ class TrainingState:
             checkpoint["frozen"] = frozen
         if self.validation_losses:
             checkpoint["validation_losses"] = self.validation_losses
-        # Asked for the state of an optimizer that has skipped every update, torch would step it.
         if optimizer.state:
-            checkpoint["optimizer"] = dcp.get_optimizer_state_dict(
-                self.transformer, optimizer, options=options
-            )
-        if self.optim_wrapper.scaler.is_enabled():
-            checkpoint["loss_scaler"] = self.optim_wrapper.scaler.state_dict()
+            checkpoint["optimizer"] = gathered(self._optimizer_state_by_name())
+        if self.scaler.is_enabled():
+            checkpoint["loss_scaler"] = self.scaler.state_dict()
         if self.average is not None:
-            checkpoint["ema_state_dict"] = self.average.gather()
-            checkpoint["ema_steps"] = self.average.steps
+            checkpoint.update(self.average.gather())
         return checkpoint
 
+    @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Each process copies its own rows to its device, and nothing else.
+
+        ``torch.distributed.checkpoint`` would first allocate every gradient and take a step, and then load
+        beside that state.
+        """
         self._check_fit(checkpoint)
         if "optimizer" in checkpoint:
             self._restore_optimizer(checkpoint["optimizer"], checkpoint["optimizer_class"])
-        options = dcp.StateDictOptions(full_state_dict=self.config.use_fsdp, strict=not self.config.lora)
-        dcp.set_model_state_dict(self.transformer, dict(checkpoint["state_dict"]), options=options)
+        for name, weight in self._saved_weights().items():
+            local(weight).copy_(Shard.of(weight).take(checkpoint["state_dict"][name]))
         if "loss_scaler" in checkpoint:
-            self.optim_wrapper.scaler.load_state_dict(checkpoint["loss_scaler"])
+            self.scaler.load_state_dict(checkpoint["loss_scaler"])
         if self.average is not None:
-            self.average.restore(final_weights(checkpoint), checkpoint.get("ema_steps", 0))
+            self.average.restore(checkpoint)
         self.validation_losses = dict(checkpoint.get("validation_losses", {}))
         self.history.losses = checkpoint["losses"].tolist()
         self.history.skipped_steps = checkpoint["skipped_steps"]
         self.backends.weights_by_backend = checkpoint.get("backends", {})
+
+    def _saved_weights(self) -> dict[str, Tensor]:
+        """Of a LoRA the adapters alone, frozen ones too, since they are part of the result."""
+        return adapter_weights(self.transformer) if self.config.lora else self.transformer.state_dict()
 
     def _frozen(self) -> list[str]:
         """What ``freeze`` has frozen: the base of a LoRA is no part of a checkpoint."""
@@ -117,16 +120,22 @@ class TrainingState:
                 f"freeze differs from the checkpoint's for {min(thawed)}. "
                 "Set it back, or start a new run whose load_from is this work dir."
             )
-        weights = adapter_weights(self.transformer) if self.config.lora else self.transformer.state_dict()
-        check_shapes(checkpoint["state_dict"], weights)
+        check_shapes(checkpoint["state_dict"], self._saved_weights())
+
+    def _optimizer_state_by_name(self) -> dict[str, Any]:
+        """State is saved by parameter name, so it outlives a change of constructor or ``paramwise_cfg``."""
+        optimizer, name_of = self.optim_wrapper.optimizer, self._names()
+        saved, names = optimizer.state_dict(), {}
+        for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            names.update(zip(group["params"], map(name_of.get, live["params"]), strict=True))
+            group["params"] = [names[index] for index in group["params"]]
+        return {**saved, "state": {names.get(key, key): state for key, state in saved["state"].items()}}
 
     def _restore_optimizer(self, saved: dict[str, Any], saved_class: str) -> None:
         optimizer = self.optim_wrapper.optimizer
         current_class = _class_name(optimizer)
-        # Ours check and convert each other's state, but torch shards it before they can.
-        converts = not self.config.use_fsdp and all(
-            name.startswith("mmopt_plugin.") for name in (saved_class, current_class)
-        )
+        # Ours check and convert each other's state.
+        converts = all(name.startswith("mmopt_plugin.") for name in (saved_class, current_class))
         if saved_class != current_class and not converts:
             raise ConfigError(
                 f"optimizer.type is {current_class}, but the checkpoint holds the state of {saved_class}."
@@ -136,30 +145,30 @@ class TrainingState:
         settings = [
             {key: group[key] for key in configured & group.keys()} for group in optimizer.param_groups
         ]
-        options = dcp.StateDictOptions(full_state_dict=self.config.use_fsdp)
         try:
-            dcp.set_optimizer_state_dict(self.transformer, optimizer, self._regrouped(saved), options=options)
+            optimizer.load_state_dict(self._regrouped(saved))
         except ValueError as error:
             raise ConfigError(f"optimizer does not fit the checkpoint: {error}") from error
         for group, values in zip(optimizer.param_groups, settings, strict=True):
             group.update(values)
 
     def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """State is saved by parameter name, so it outlives a change of constructor or ``paramwise_cfg``."""
-        names = {parameter: name for name, parameter in self.transformer.named_parameters()}
+        optimizer, names = self.optim_wrapper.optimizer, self._names()
         old_groups = {name: group for group in saved["param_groups"] for name in group["params"]}
-        groups = []
-        for group in self.optim_wrapper.optimizer.param_groups:
-            members = [names[parameter] for parameter in group["params"]]
-            groups.append({**old_groups.get(members[0], group), "params": members})
-        trained = {name for group in groups for name in group["params"]}
-        state = {name: entry for name, entry in saved["state"].items() if name in trained}
-        return {**saved, "state": state, "param_groups": groups}
+        groups, states = [], {key: state for key, state in saved["state"].items() if key not in old_groups}
+        for group in optimizer.param_groups:
+            members = {names[weight]: weight for weight in group["params"]}
+            groups.append({**old_groups.get(next(iter(members)), group), "params": list(members)})
+            for name, weight in members.items():
+                if weight.requires_grad and (state := saved["state"].get(name)):
+                    # Ours take their own rows, and know how their codes and scales are sharded.
+                    states[name] = (
+                        state if isinstance(optimizer, FusedOptimizer) else sharded_like(weight, state)
+                    )
+        return {**saved, "state": states, "param_groups": groups}
 
-
-def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The weights to generate with: the average, where the run kept one."""
-    return {**checkpoint["state_dict"], **checkpoint.get("ema_state_dict", {})}
+    def _names(self) -> dict[Tensor, str]:
+        return {weight: name for name, weight in self.transformer.named_parameters()}
 
 
 def _class_name(optimizer: torch.optim.Optimizer) -> str:

@@ -10,111 +10,91 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
 from mmengine.dist import all_reduce
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-import mmopt_plugin
+from mmopt_plugin.safety.processes import local_device
+from mmopt_plugin.safety.stopping import StopRequest
+from mmopt_plugin.state.sharding import whole
+from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
-from mmopt_plugin.trainer.loop.processes import local_device, whole
-from mmopt_plugin.trainer.models.objectives import Objective
-from mmopt_plugin.trainer.models.transformers import PIXART_VAE_FACTOR, predict
-
-_AUTOCAST_DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+from mmopt_plugin.trainer.loop.parallel import replicate
+from mmopt_plugin.trainer.loop.state import TrainingState
+from mmopt_plugin.trainer.models.objectives import DiffusionModel
 
 
-class GuardedOptimWrapper(OptimWrapper):
-    """Autocast, loss scaling and clipping. Skips an update whose gradient is not finite, for any optimizer.
+def autocast(config: TrainConfig) -> torch.autocast:
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(config.mixed_precision)
+    return torch.autocast(local_device().type, dtype, enabled=dtype is not None)
 
-    mmengine's ``AmpOptimWrapper`` needs a GPU, and its clipping logs one shard's norm under FSDP2.
+
+class Updater(nn.Module):
+    """The Runner's model. Skips an update whose gradient is not finite, and waits for the device once.
+
+    It scales and clips by itself: mmengine's ``AmpOptimWrapper`` needs a GPU and waits several times, and its
+    clipping logs one shard's norm under FSDP2.
     """
 
-    steps_in_backward = False
-
-    def __init__(self, optimizer: torch.optim.Optimizer, mixed_precision: str, clip: float | None) -> None:
-        super().__init__(optimizer)
-        self.max_norm = clip or math.inf
-        self.autocast_dtype = _AUTOCAST_DTYPES[mixed_precision]
-        self.scaler = torch.amp.GradScaler(local_device().type, enabled=mixed_precision == "fp16")
-        # Of the last update:
-        self.has_skipped = False
-        self.figures: dict[str, float] = {}
-
-    def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        """Entered for the whole of the training."""
-        return contextlib.nullcontext()
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(local_device().type, self.autocast_dtype, self.autocast_dtype is not None)
-
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self.scaler.scale(loss).backward(**kwargs)
-
-    def step(self, **kwargs: Any) -> None:
-        self.scaler.unscale_(self.optimizer)
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        norm = nn.utils.clip_grad_norm_(parameters, self.max_norm)
-        self.figures = {"grad_norm": float(whole(norm))}
-        self.has_skipped = not math.isfinite(self.figures["grad_norm"])
-        if not self.has_skipped:
-            self.scaler.step(self.optimizer, **kwargs)
-        self.scaler.update()
-
-
-class InBackwardOptimWrapper(GuardedOptimWrapper):
-    """Steps each weight as its gradient arrives. There is no whole gradient, and so no norm to log."""
-
-    steps_in_backward = True
-
-    def __init__(self, optimizer: torch.optim.Optimizer, mixed_precision: str) -> None:
-        super().__init__(optimizer, mixed_precision, clip=None)
-
-    def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        stack = contextlib.ExitStack()
-        stack.callback(mmopt_plugin.step_in_backward(self.optimizer).remove)
-        return stack
-
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._bad_before = int(self.optimizer.nonfinite_count)
-        self.has_skipped = not loss.isfinite()
-        if not self.has_skipped:
-            loss.backward(**kwargs)
-
-    def step(self, **kwargs: Any) -> None:
-        if not self.has_skipped:
-            self.optimizer.step(**kwargs)
-            self.has_skipped = int(self.optimizer.nonfinite_count) > self._bad_before
-
-
-class DiffusionModel(nn.Module):
-    """A transformer (plain, sharded or wrapped in DDP) with the objective that it trains on."""
-
-    def __init__(
-        self, transformer: nn.Module, objective: Objective, vae_factor: int = PIXART_VAE_FACTOR
-    ) -> None:
+    def __init__(self, model: DiffusionModel, state: TrainingState, stop: StopRequest) -> None:
         super().__init__()
-        self.transformer = transformer
-        self.objective = objective
-        self.vae_factor = vae_factor
+        config = state.config
+        self.transformer = model.transformer  # for custom hooks
+        is_replicated = dist.is_initialized() and not (config.use_fsdp or config.step_in_backward)
+        self.model = replicate(model) if is_replicated else model
+        self.config = config
+        self.stop = stop
+        self.scaler = state.scaler
+        self.has_skipped = False  # the last update
+        # Under no_sync, DDP would allocate gradients beside its buckets, unless they are its buckets already.
+        self._keeps_gradients = is_replicated and config.gradient_accumulation_steps > 1
+        self._has_gradients = False
 
-    def forward(self, batch: Batch) -> Tensor:
-        noisy, timesteps, target = self.objective(batch)
-        prediction = predict(self.transformer, noisy, timesteps, batch.text, batch.text_mask, self.vae_factor)
-        return F.mse_loss(prediction, target)
+    def train_step(self, batches: list[Batch], optim_wrapper: OptimWrapper) -> dict[str, float]:
+        optimizer = optim_wrapper.optimizer
+        if self._keeps_gradients and not self._has_gradients:
+            self._move_gradients_into_buckets(batches[0], optim_wrapper)
+        bad = optimizer.nonfinite_count if self.config.step_in_backward else 0
+        loss = self._forward_and_backward(batches, optim_wrapper)
+        all_reduce(loss, op="mean")
+        if self.config.step_in_backward:
+            optim_wrapper.step()
+            norm = torch.full_like(loss, math.nan if optimizer.nonfinite_count > bad else 0)
+        else:
+            self.scaler.unscale_(optimizer)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            norm = whole(nn.utils.clip_grad_norm_(weights, self.config.gradient_clip or math.inf))
 
-    def train_step(self, batches: list[Batch], optim_wrapper: GuardedOptimWrapper) -> dict[str, float]:
-        device = local_device()
-        # Only DDP has no_sync. FSDP2 reduces after every micro-batch, which keeps gradients sharded.
-        no_sync = getattr(self.transformer, "no_sync", contextlib.nullcontext)
-        total = torch.zeros((), device=device)
+        loss, norm, signal = torch.stack([loss, norm.float(), self.stop.poll(loss.device)]).tolist()
+        self.stop.agreed = int(signal)
+        self.has_skipped = not math.isfinite(norm)
+        if not (self.has_skipped or self.config.step_in_backward):
+            optim_wrapper.step()  # the scaler's own step would wait, to learn what the norm has told
+        self.scaler.update()
+        optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+        return {"loss": loss, "grad_norm": norm}
+
+    def _forward_and_backward(self, batches: list[Batch], optim_wrapper: OptimWrapper) -> Any:
+        total = torch.zeros((), device=local_device())
         for batch in batches:
-            with contextlib.nullcontext() if batch is batches[-1] else no_sync():
-                with optim_wrapper.autocast():
-                    loss = self(batch.to(device))
-                optim_wrapper.backward(loss / len(batches))
-            total += loss.detach() / len(batches)
-        optim_wrapper.step()
-        optim_wrapper.zero_grad()
-        all_reduce(total, op="mean")
-        return {"loss": total.item(), **optim_wrapper.figures}
+            # FSDP2 reduces after every micro-batch, which keeps the gradients sharded.
+            is_local = isinstance(self.model, DistributedDataParallel) and batch is not batches[-1]
+            with self.model.no_sync() if is_local else contextlib.nullcontext():
+                loss = self._loss(batch) / len(batches)
+                optim_wrapper.backward(self.scaler.scale(loss))
+            total += loss.detach()
+        return total
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with autocast(self.config):
+            return self.model(batch.to(local_device()))
+
+    def _move_gradients_into_buckets(self, batch: Batch, optim_wrapper: OptimWrapper) -> None:
+        """DDP does that in a pass that reduces. It is thrown away, so that every step sums alike."""
+        device = local_device()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            self._loss(batch).backward()
+        optim_wrapper.optimizer.zero_grad(set_to_none=False)
+        self._has_gradients = True

@@ -10,10 +10,11 @@ from mmengine.dist import all_reduce
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmopt_plugin.trainer.data.batches import Examples, validation_batch
-from mmopt_plugin.trainer.loop.processes import local_device
+from mmopt_plugin.safety.processes import local_device
+from mmopt_plugin.trainer.data.batches import Batch, Examples, validation_batch
 from mmopt_plugin.trainer.loop.state import TrainingState
-from mmopt_plugin.trainer.loop.update import DiffusionModel
+from mmopt_plugin.trainer.loop.update import autocast
+from mmopt_plugin.trainer.models.objectives import DiffusionModel
 
 _DEFAULT_INTERVAL = 100
 
@@ -48,13 +49,16 @@ class ValidationHook(Hook):
             hook.after_val_epoch(runner, metrics={"validation_loss": loss})
 
     def _loss(self, rank: int, world_size: int) -> float:
-        indices = self.examples.held_out
+        indices, config = self.examples.held_out, self.state.config
         rounds = math.ceil(len(indices) / world_size)
         losses = torch.zeros(rounds * world_size, device=local_device())
-        with self.state.evaluating(), self.state.optim_wrapper.autocast():
+        with self.state.evaluating(), autocast(config):
             # FSDP2 needs as many passes on each process, so the last round may repeat examples.
             for slot in range(rank, len(losses), world_size):
-                batch = validation_batch(self.examples, indices[slot % len(indices)], self.state.config.seed)
-                losses[slot] = self.model(batch.to(local_device()))
+                batch = validation_batch(self.examples, indices[slot % len(indices)], config.seed)
+                # No more at a time than in training, which is what the card has room for.
+                parts = (tensor.split(config.train_batch_size) for tensor in batch.to(local_device()))
+                for part in map(Batch._make, zip(*parts, strict=True)):
+                    losses[slot] += self.model(part) * (len(part.noise) / len(batch.noise))
         all_reduce(losses)
         return losses[: len(indices)].mean().item()

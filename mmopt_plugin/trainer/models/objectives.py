@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from mmopt_plugin.trainer.data.batches import Batch
+from mmopt_plugin.trainer.models.transformers import PIXART_VAE_FACTOR, Transformer, predict
 
 
 class Problem(NamedTuple):
@@ -38,7 +40,7 @@ class FlowMatching:
         return Problem(noisy, sigma * self.last_timestep, batch.noise - batch.latents)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class NoisePrediction:
     """PixArt's objective: the noise in ``√ᾱ·x + √(1 − ᾱ)·noise``, at a uniform timestep."""
 
@@ -46,6 +48,24 @@ class NoisePrediction:
 
     def __call__(self, batch: Batch) -> Problem:
         timesteps = (batch.quantiles * len(self.alphas_cumprod)).long()
-        alpha = self.alphas_cumprod.to(timesteps.device)[timesteps].view(-1, 1, 1, 1)
+        self.alphas_cumprod = self.alphas_cumprod.to(timesteps.device, non_blocking=True)
+        alpha = self.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
         noisy = alpha.sqrt() * batch.latents + (1 - alpha).sqrt() * batch.noise
         return Problem(noisy, timesteps, batch.noise)
+
+
+class DiffusionModel(nn.Module):
+    """A transformer with the objective that it trains on. It gives a batch's loss."""
+
+    def __init__(
+        self, transformer: Transformer, objective: Objective, vae_factor: int = PIXART_VAE_FACTOR
+    ) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.objective = objective
+        self.vae_factor = vae_factor
+
+    def forward(self, batch: Batch) -> Tensor:
+        noisy, timesteps, target = self.objective(batch)
+        prediction = predict(self.transformer, noisy, timesteps, batch.text, batch.text_mask, self.vae_factor)
+        return F.mse_loss(prediction, target)

@@ -13,10 +13,12 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from mmengine.utils import digit_version
 from safetensors import SafetensorError
 
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.safety.out_of_memory import is_out_of_memory
 from mmopt_plugin.trainer.models.objectives import FlowMatching, NoisePrediction, Objective
 from mmopt_plugin.trainer.models.transformers import PIXART, SANA, Transformer
 
@@ -60,11 +62,26 @@ class PretrainedPipeline:
         key = "encoder_block_out_channels" if self.transformer_type == SANA else "block_out_channels"
         return 2 ** (len(self._read_json("vae/config.json")[key]) - 1)
 
-    def transformer_config(self) -> dict[str, Any]:
+    def transformer_config(self, other_folder: Path | None = None) -> dict[str, Any]:
         """Downloads no weights."""
+        if other_folder:
+            with self._loading(f"{other_folder}/config.json"):
+                return diffusers.SanaTransformer2DModel.load_config(other_folder)
         if self.is_on_disk:
             return self._read_json("transformer/config.json")
         return self._from_hub(diffusers.SanaTransformer2DModel.load_config, subfolder="transformer")
+
+    def has(self, part: str) -> bool:
+        return self.is_on_disk and (self.folder / part / "config.json").is_file()
+
+    def without_weights(self, part: str) -> Any:
+        """The ``vae`` or the ``text_encoder``, on the meta device."""
+        config, (_, name) = self._read_json(f"{part}/config.json"), self._read_json("model_index.json")[part]
+        with torch.device("meta"):
+            if part == "vae":
+                return getattr(diffusers, name).from_config(config)
+            model_class = getattr(transformers, name)
+            return model_class(model_class.config_class.from_dict(config))
 
     def load_transformer(self, other_folder: Path | None = None) -> Transformer:
         model_class = getattr(diffusers, self.transformer_type)
@@ -83,8 +100,8 @@ class PretrainedPipeline:
         for part in parts:
             if not (folder / part).is_dir():
                 raise ConfigError(f"load_from: {self.name} has no {part}/.")
-        others["variant"] = self._variant_of(parts[0])
-        with self._loading(f"the {' and '.join(parts)}"):
+        others["variant"] = self._variant_of(parts[0]) if parts else None
+        with self._loading(f"the {' and '.join(parts) or 'scheduler'}"):
             pipeline = pipeline_class.from_pretrained(folder, **{_DTYPE_ARGUMENT: dtype}, **others)
         pipeline.set_progress_bar_config(leave=False)
         return pipeline
@@ -148,4 +165,6 @@ class PretrainedPipeline:
         except ConfigError:
             raise
         except (OSError, ValueError, SafetensorError) as error:
+            if is_out_of_memory(error):
+                raise MemoryError(f"There is no room in memory to load {what}.") from error
             raise ConfigError(f"load_from: {self.name}: cannot load {what}. {error}") from error

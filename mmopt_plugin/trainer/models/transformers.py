@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ import diffusers
 import torch
 from diffusers.models.attention_processor import SanaLinearAttnProcessor2_0
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
@@ -56,6 +56,20 @@ def build_transformer(model: Mapping[str, Any]) -> Transformer:
         raise ConfigError(f"model: {error}") from error
 
 
+def architecture_of(transformer: Transformer) -> dict[str, Any]:
+    """What its ``config.json`` would hold. FSDP2 renames the class."""
+    settings = {
+        key: value for key, value in json.loads(transformer.to_json_string()).items() if key[0] != "_"
+    }
+    return {**settings, "_class_name": SANA if is_sana(transformer) else PIXART}
+
+
+def from_architecture(architecture: Mapping[str, Any]) -> Transformer:
+    """With random weights. Early PixArt pipelines name the generic ``Transformer2DModel``."""
+    name = SANA if architecture.get("_class_name") == SANA else PIXART
+    return getattr(diffusers, name).from_config(dict(architecture))
+
+
 class _MatmulOutsideAutocast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.matmul:
@@ -78,7 +92,7 @@ def keep_linear_attention_in_fp32(transformer: Transformer) -> None:
 
 
 @contextlib.contextmanager
-def speaking_fp32(transformer: Transformer) -> Iterator[None]:
+def fp32_inputs_and_output(transformer: Transformer) -> Iterator[None]:
     """Let an fp32 pipeline call the transformer, whatever the dtype of its weights."""
     dtype = transformer.proj_out.weight.dtype
 
@@ -94,7 +108,7 @@ def speaking_fp32(transformer: Transformer) -> Iterator[None]:
 
 
 def predict(
-    model: nn.Module,
+    transformer: Transformer,
     noisy: Tensor,
     timesteps: Tensor,
     text: Tensor,
@@ -102,17 +116,16 @@ def predict(
     vae_factor: int = PIXART_VAE_FACTOR,
 ) -> Tensor:
     """The fp32 prediction for ``noisy``, without the variance channels that PixArt appends."""
-    transformer: Transformer = model.module if isinstance(model, DistributedDataParallel) else model
     dtype = transformer.proj_out.weight.dtype
     batch_size, channels, height, width = noisy.shape
     conditions = {}
     if getattr(transformer, "use_additional_conditions", False):  # PixArt-α at 1024 px
-        pixels = torch.tensor([[height, width]], device=noisy.device) * vae_factor
+        pixels = torch.tensor([[height, width]]).to(noisy.device, non_blocking=True) * vae_factor
         conditions["added_cond_kwargs"] = {
             "resolution": pixels.float().repeat(batch_size, 1),
             "aspect_ratio": torch.full((batch_size, 1), height / width, device=noisy.device),
         }
-    output = model(
+    output = transformer(
         noisy.to(dtype),
         encoder_hidden_states=text.to(dtype),
         encoder_attention_mask=text_mask,

@@ -16,7 +16,7 @@ from mmopt_plugin.trainer.data.batches import held_out_share
 from mmopt_plugin.trainer.models.objectives import FlowMatching
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict
-from mmopt_plugin.trainer.tasks.task import InputSize, Samples
+from mmopt_plugin.trainer.tasks.task import Samples, Sizes
 
 _CLASSES = 10
 _SHAPE = (1, 8, 8)
@@ -66,8 +66,11 @@ class Digits:
     def blank_transformer(self) -> Transformer:
         return build_transformer(self._model)
 
-    def input_size(self, transformer: Transformer) -> InputSize:
-        return InputSize(_SHAPE[-1], text_tokens=1)
+    def pretrained_architecture(self) -> None:
+        return None
+
+    def sizes(self, transformer: Transformer) -> Sizes:
+        return Sizes(_SHAPE[-1], text_tokens=1)
 
     def initial_transformer(self) -> Transformer:
         torch.manual_seed(self._seed)
@@ -90,19 +93,26 @@ class Digits:
         """The digits need no pipeline."""
 
     @torch.no_grad()
-    def sample(self, transformer: Transformer) -> Samples:
-        """Draw every digit by Euler steps, and let a classifier of the real ones read the result."""
+    def denoise(self, transformer: Transformer) -> Tensor:
+        """Draw every digit by Euler steps, on a card no more at a time than in training."""
         examples, device = self.examples(), transformer.device
         labels = torch.arange(_CLASSES).repeat(_SAMPLES_PER_CLASS)
-        text, mask = examples.captions[labels].to(device), torch.ones(len(labels), 1, device=device)
         generator = torch.Generator().manual_seed(self._seed)
-        images = torch.randn(len(labels), *_SHAPE, generator=generator).to(device)
-        for step in range(_SAMPLING_STEPS, 0, -1):
-            timestep = self.objective().last_timestep * step / _SAMPLING_STEPS
-            timesteps = torch.full((len(labels),), timestep, device=device)
-            images -= predict(transformer, images, timesteps, text, mask) / _SAMPLING_STEPS
-        images = images.nan_to_num().clamp(-1, 1).cpu()
+        noise = torch.randn(len(labels), *_SHAPE, generator=generator)
+        size, drawn = self._config.train_batch_size if device.type == "cuda" else len(labels), []
+        for images, text in zip(noise.split(size), examples.captions[labels].split(size), strict=True):
+            images, text, mask = images.to(device), text.to(device), torch.ones(len(text), 1, device=device)
+            for step in range(_SAMPLING_STEPS, 0, -1):
+                timestep = self.objective().last_timestep * step / _SAMPLING_STEPS
+                timesteps = torch.full((len(text),), timestep, device=device)
+                images -= predict(transformer, images, timesteps, text, mask) / _SAMPLING_STEPS
+            drawn.append(images.cpu())
+        return torch.cat(drawn)
 
+    def decode(self, latents: Tensor) -> Samples:
+        """The latents are the pixels. A classifier of the real digits reads them."""
+        examples, images = self.examples(), latents.nan_to_num().clamp(-1, 1)
+        labels = torch.arange(_CLASSES).repeat(_SAMPLES_PER_CLASS)
         reader = LogisticRegression(max_iter=1000).fit(examples.images.flatten(1).numpy(), examples.labels)
         accuracy = reader.score(images.flatten(1).numpy(), labels.numpy())
         ink_on_white = ((1 - images[: _CLASSES * _SHOWN_PER_CLASS, 0]) * 127.5).byte().numpy()

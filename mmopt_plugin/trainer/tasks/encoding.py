@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.trainer.data.buckets import bucket_shapes
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.settings import FolderSettings
 from mmopt_plugin.trainer.data.transforms import ImageTransform, default_steps
-from mmopt_plugin.trainer.loop.processes import local_device
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
 
 logger = logging.getLogger(__name__)
+
+_ENCODER_OVERHEAD = 1.1  # a text encoder with its activations, as a multiple of its weights
+# For a pipeline that is not downloaded yet: the parameters of the VAE's encoder and decoder, its channels at
+# full resolution, the side of a tile, and the parameters of the text encoder.
+_PUBLISHED_SANA = (153e6, 159e6, 128, 512, 2.61e9)
+_PUBLISHED_PIXART = (34e6, 49e6, 128, 1024, 4.76e9)
+# How many full-resolution feature maps a VAE holds at its peak, while it encodes and while it decodes.
+_FEATURE_MAPS_SANA = (5, 5)
+_FEATURE_MAPS_PIXART = (5, 6)
 
 
 def image_side(image_size: int | None, architecture: Mapping[str, Any], vae_factor: int) -> int:
@@ -40,7 +52,9 @@ def cache_latents(
     transform = ImageTransform(own_steps if data.pipeline is None else data.pipeline, buckets)
 
     def load_encoder() -> Callable[[tuple[Path, bool]], Tensor]:
-        vae = pretrained.load("vae").vae.to(local_device())
+        vae = pretrained.load("vae").vae
+        del vae.decoder
+        vae.to(local_device())
 
         @torch.no_grad()
         def encode(source: tuple[Path, bool]) -> Tensor:
@@ -97,12 +111,13 @@ def cache_texts(
     """The cache, and each caption's key."""
     options = pretrained.prompt_options()
     options["max_sequence_length"] = max_length or options["max_sequence_length"]
+    # That of the stored features, wherever the encoder has found room, so that the cache's keys stay.
     dtype = torch.bfloat16 if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else torch.float32
 
     def load_encoder() -> Callable[[str], Tensor]:
-        pipeline = pretrained.load("text_encoder", "tokenizer", dtype=dtype)
-        device = _device_with_room(pipeline.text_encoder)
-        pipeline.to(device)
+        device, working_dtype = _place_text_encoder(_count(pretrained.without_weights("text_encoder")), dtype)
+        pipeline = pretrained.load("text_encoder", "tokenizer", dtype=working_dtype).to(device)
+        _skip_padding(pipeline.text_encoder)
 
         @torch.no_grad()
         def encode(caption: str) -> Tensor:
@@ -112,7 +127,7 @@ def cache_texts(
             )
             features, mask = outputs[:2] if caption else outputs[2:]
             # Padding is masked out of attention, so only the real tokens are stored.
-            return features[0][mask[0].bool()] if mask.any() else features[0]
+            return (features[0][mask[0].bool()] if mask.any() else features[0]).to(dtype)
 
         return encode
 
@@ -123,11 +138,61 @@ def cache_texts(
     return cache, key_of
 
 
-def _device_with_room(encoder: nn.Module) -> torch.device:
+def _place_text_encoder(parameters: int, dtype: torch.dtype) -> tuple[torch.device, torch.dtype]:
     """PixArt's text encoder is far larger than its transformer, and than some cards that can train it."""
-    device = local_device()
-    needed = 1.1 * sum(weight.nbytes for weight in encoder.parameters())
-    if device.type == "cuda" and needed > torch.cuda.mem_get_info(device)[0]:
-        logger.warning("The text encoder does not fit on the GPU, so the CPU encodes the captions, slowly.")
-        return torch.device("cpu")
-    return device
+    device, needed = local_device(), _ENCODER_OVERHEAD * parameters
+    if device.type == "cpu" or needed * dtype.itemsize <= torch.cuda.mem_get_info(device)[0]:
+        return device, dtype
+    # Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy.
+    copies = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not _has_bf16_instructions() and copies * needed * 4 <= psutil.virtual_memory().available:
+        dtype = torch.float32
+    logger.warning(f"The text encoder does not fit on the GPU, so the CPU encodes the captions, in {dtype}.")
+    return torch.device("cpu"), dtype
+
+
+def _has_bf16_instructions() -> bool:
+    features = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch does not tell
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return bool(features.get("bf16"))  # Arm's
+
+
+def _skip_padding(encoder: nn.Module) -> None:
+    """Encode only a caption's own tokens, and give zeros for the padding on either side of them.
+
+    The pipeline still gets the shape that it asked for, so Sana's picks the same tokens after its
+    instruction. Padding is masked out, and T5 and Gemma see only relative positions, so no feature changes.
+    """
+    encode_all = encoder.forward
+
+    def forward(input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
+        length, real = input_ids.shape[1], attention_mask.any(0).nonzero().flatten().tolist()
+        start, end = (real[0], real[-1] + 1) if real else (0, length)
+        features = encode_all(input_ids[:, start:end], attention_mask=attention_mask[:, start:end])[0]
+        return (F.pad(features, (0, 0, start, length - end)),)
+
+    encoder.forward = forward  # type: ignore[method-assign]
+
+
+def working_bytes(pretrained: PretrainedPipeline, side: int, *, is_sana: bool) -> tuple[int, int, int]:
+    """What the VAE's encoder, its decoder and the text encoder take on a card, for pictures of that side."""
+    encoder, decoder, channels, tile, text_encoder = _PUBLISHED_SANA if is_sana else _PUBLISHED_PIXART
+    if pretrained.has("vae") and pretrained.has("text_encoder"):
+        vae, text_encoder = (
+            pretrained.without_weights("vae"),
+            _count(pretrained.without_weights("text_encoder")),
+        )
+        encoder, decoder = _count(vae.encoder), _count(vae.decoder)
+        channels = vae.config["encoder_block_out_channels" if is_sana else "block_out_channels"][0]
+        tile = vae.tile_sample_min_height if is_sana else vae.tile_sample_min_size
+    encoding, decoding = _FEATURE_MAPS_SANA if is_sana else _FEATURE_MAPS_PIXART
+    return (
+        int(4 * (encoder + encoding * channels * side**2)),
+        int(4 * (decoder + decoding * channels * min(side, tile) ** 2)),
+        int(2 * _ENCODER_OVERHEAD * text_encoder),
+    )
+
+
+def _count(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import logging
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.log import warn
+from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import held_out_share, pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
@@ -29,17 +29,17 @@ from mmopt_plugin.trainer.models.precision import warn_if_made_for_fp16
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import (
-    PIXART,
     SANA,
     Transformer,
     build_transformer,
+    fp32_inputs_and_output,
+    from_architecture,
     is_sana,
     parse_model,
-    speaking_fp32,
 )
-from mmopt_plugin.trainer.tasks.encoding import cache_latents, cache_texts, image_side
+from mmopt_plugin.trainer.tasks.encoding import cache_latents, cache_texts, image_side, working_bytes
 from mmopt_plugin.trainer.tasks.starting_point import find_starting_point
-from mmopt_plugin.trainer.tasks.task import InputSize, Samples
+from mmopt_plugin.trainer.tasks.task import Samples, Sizes
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class FineTuning:
         self._start = find_starting_point(config.load_from, config.variant)
         self._pretrained = PretrainedPipeline(self._start.pipeline, self._start.variant)
         warn_if_made_for_fp16(self._start.pipeline, config)
-        # Set by examples(), for sample():
+        # Set by examples(), for denoise() and decode():
         self._prompts: list[tuple[str, Tensor]] = []
         self._empty_text = torch.empty(0)
         self._latent_size = torch.Size()
@@ -94,16 +94,17 @@ class FineTuning:
         if self._config.model and not self._pretrained.is_on_disk:
             logger.info("load_from (%s) is not a folder here, so model is described.", self._pretrained.name)
             return build_transformer(self._config.model)
-        config = self._pretrained.transformer_config()
-        # Early PixArt pipelines name the generic Transformer2DModel here.
-        name = SANA if config.get("_class_name") == SANA else PIXART
-        return getattr(diffusers, name).from_config(config)
+        return from_architecture(self.pretrained_architecture())
 
-    def input_size(self, transformer: Transformer) -> InputSize:
+    def pretrained_architecture(self) -> dict[str, Any]:
+        return self._pretrained.transformer_config(self._start.transformer)
+
+    def sizes(self, transformer: Transformer) -> Sizes:
         published_factor = 32 if is_sana(transformer) else 8
         factor = self.vae_factor if self._pretrained.is_on_disk else published_factor
-        side = image_side(self._config.image_size, transformer.config, factor) // factor
-        return InputSize(side, self._config.model_max_length or _LONGEST_CAPTION)
+        side = image_side(self._config.image_size, transformer.config, factor)
+        others = working_bytes(self._pretrained, side, is_sana=is_sana(transformer))
+        return Sizes(side // factor, self._config.model_max_length or _LONGEST_CAPTION, *others)
 
     def initial_transformer(self) -> Transformer:
         name, arguments = self._model or (self._pretrained.transformer_type, {})
@@ -154,43 +155,50 @@ class FineTuning:
             latents, texts, keys, self._empty_text, buckets, list(range(len(trained), len(images)))
         )
 
-    def sample(self, transformer: Transformer) -> Samples:
+    def denoise(self, transformer: Transformer) -> Tensor | None:
         if not self._prompts:
-            return Samples([], [], _COLUMNS)
-        try:
-            with speaking_fp32(transformer):
-                images = self._generate(transformer)
-        finally:
-            gc.collect()  # the VAE leaves the device
+            return None
+        pipeline = self._pretrained.load(transformer=transformer)
+        pipeline.vae_scale_factor = self.vae_factor  # which it would learn from its VAE
+        multiple = 32 if self._pretrained.transformer_type == SANA else 8  # the pipelines' own rule
+        sides = (side * self.vae_factor for side in self._latent_size)
+        height, width = (math.ceil(side / multiple) * multiple for side in sides)
+        latents = []
+        for _, features in self._prompts:
+            text, mask = (x.to(transformer.device) for x in pad_texts([features, self._empty_text]))
+            with fp32_inputs_and_output(transformer):
+                output = pipeline(
+                    negative_prompt=None,
+                    prompt_embeds=text[:1].float(),
+                    prompt_attention_mask=mask[:1],
+                    negative_prompt_embeds=text[1:].float(),
+                    negative_prompt_attention_mask=mask[1:],
+                    height=height,
+                    width=width,
+                    use_resolution_binning=False,
+                    generator=torch.Generator().manual_seed(self._config.seed),
+                    output_type="latent",
+                )
+            latents.append(output.images.cpu())
+        return torch.cat(latents)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Samples:
+        """Not left to the pipeline: Sana's hides a lack of memory here, and fails with another error."""
+        pipeline, device = self._pretrained.load("vae"), local_device()
+        vae = pipeline.vae
+        del vae.encoder
+        vae.to(device)
+        if device.type == "cuda":  # a whole picture can take more room than training does
+            vae.enable_tiling()
+        images = []
+        for latent in latents.split(1):
+            pixels = vae.decode(latent.to(device, vae.dtype) / vae.config.scaling_factor).sample
+            images += map(np.asarray, pipeline.image_processor.postprocess(pixels.cpu()))
         return Samples(images, [prompt for prompt, _ in self._prompts], min(len(images), _COLUMNS))
 
     def write_origin(self, folder: Path) -> None:
         self._start.write_record(folder)
-
-    def _generate(self, transformer: Transformer) -> list[np.ndarray]:
-        pipeline = self._pretrained.load("vae", transformer=transformer)
-        pipeline.vae.to(transformer.device)
-        if transformer.device.type == "cuda":  # a whole picture can take more room than training does
-            pipeline.vae.enable_tiling()
-        multiple = 32 if self._pretrained.transformer_type == SANA else 8  # the pipelines' own rule
-        sides = (side * self.vae_factor for side in self._latent_size)
-        height, width = (math.ceil(side / multiple) * multiple for side in sides)
-        images = []
-        for _, features in self._prompts:
-            text, mask = (x.to(transformer.device) for x in pad_texts([features, self._empty_text]))
-            output = pipeline(
-                negative_prompt=None,
-                prompt_embeds=text[:1].float(),
-                prompt_attention_mask=mask[:1],
-                negative_prompt_embeds=text[1:].float(),
-                negative_prompt_attention_mask=mask[1:],
-                height=height,
-                width=width,
-                use_resolution_binning=False,
-                generator=torch.Generator().manual_seed(self._config.seed),
-            )
-            images.append(np.asarray(output.images[0]))
-        return images
 
     def _split(self) -> tuple[list[CaptionedImage], list[CaptionedImage]]:
         """The pictures to train on, and those held out."""

@@ -58,7 +58,7 @@ def find_starting_point(load_from: str, variant: str | None) -> StartingPoint:
 
 def _base_of(folder: Path) -> StartingPoint:
     if not (folder / RECORD).is_file():  # a run from before that file
-        settings = read_checkpoint(list_checkpoints(folder)[-1], "load_from")["meta"]["settings"]
+        settings = read_checkpoint(list_checkpoints(folder)[0], "load_from")["meta"]["settings"]
         if not (pipeline := ast.literal_eval(settings["load_from"])):
             raise ConfigError(f"load_from: the run in {folder} did not start from a pipeline.")
         return StartingPoint(pipeline)

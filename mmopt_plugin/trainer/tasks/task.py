@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from mmopt_plugin.trainer.data.batches import Examples
 from mmopt_plugin.trainer.models.objectives import Objective
@@ -21,9 +22,13 @@ class Samples:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-class InputSize(NamedTuple):
+class Sizes(NamedTuple):
     latent_side: int
     text_tokens: int
+    # The bytes that a pipeline's other models take on the device while they work:
+    vae_encoder: int = 0
+    vae_decoder: int = 0
+    text_encoder: int = 0
 
 
 class Task(Protocol):
@@ -36,8 +41,11 @@ class Task(Protocol):
     def blank_transformer(self) -> Transformer:
         """The architecture with random weights, on the default device. Downloads no weights."""
 
-    def input_size(self, transformer: Transformer) -> InputSize:
-        """What the config says of an example, without reading the data."""
+    def pretrained_architecture(self) -> dict[str, Any] | None:
+        """The ``config.json`` of the transformer that training starts from, if it has one."""
+
+    def sizes(self, transformer: Transformer) -> Sizes:
+        """What the config says, without reading data or weights."""
 
     def initial_transformer(self) -> Transformer:
         """The model that training starts from, on the CPU, with its dtype, adapters and frozen parts."""
@@ -47,7 +55,10 @@ class Task(Protocol):
     def examples(self) -> Examples:
         """Every process calls this together."""
 
-    def sample(self, transformer: Transformer) -> Samples: ...
+    def denoise(self, transformer: Transformer) -> Tensor | None:
+        """The latents of the samples, on the CPU, or None if there is nothing to draw."""
+
+    def decode(self, latents: Tensor) -> Samples: ...
 
     def write_origin(self, folder: Path) -> None:
         """Note beside exported weights what they need in order to generate."""

@@ -1,4 +1,4 @@
-"""Loads a ``Runner``'s checkpoint under ``weights_only=True``, by allowing exactly what mmengine saves."""
+"""Loads a checkpoint without running code from it, and finds damage that ``torch.load`` takes for weights."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import os
 import pickle
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,9 +18,10 @@ import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.optim.scheduler import OneCycleParamScheduler
+from mmengine.utils import apply_to
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.integrity import check_whole
+from mmopt_plugin.safety.out_of_memory import is_out_of_memory
 
 # pickle spells a reference to a method as getattr(class, name). These are all that mmengine makes.
 _SAVED_METHODS = {
@@ -27,24 +29,69 @@ _SAVED_METHODS = {
     OneCycleParamScheduler: ("_annealing_cos", "_annealing_linear"),
 }
 _PLAIN_DTYPES = "?bBhHiIlLqQefdFDSU"
+_BYTES_AT_A_TIME = 2**22
 
 
-def load_checkpoint(filename: str | os.PathLike[str], map_location: Any = "cpu") -> Any:
-    path = os.path.expanduser(filename)
-    if not os.path.isfile(path):
+class Damaged(ConfigError):
+    """A checkpoint is not as it was written."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def load_checkpoint(
+    filename: str | os.PathLike[str], map_location: Any = "cpu", *, mmap: bool = False
+) -> Any:
+    """Under ``weights_only=True`` plus exactly the types that mmengine saves.
+
+    With ``mmap``, the processes of one machine share a single copy of the tensors.
+    """
+    path = Path(filename).expanduser()
+    if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
-    check_whole(Path(path))
+    if damage := damage_of(path):
+        raise Damaged(f"{path} is damaged: {damage}.", path)
+    mmap = mmap and zipfile.is_zipfile(path)
     try:
         with _allowing(_saved_by_mmengine()):
-            return torch.load(path, map_location=map_location, weights_only=True)
+            checkpoint = torch.load(str(path), map_location=map_location, weights_only=True, mmap=mmap)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        if is_out_of_memory(error):
+            raise
+        # torch's own message advises weights_only=False.
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
             raise ConfigError(
-                f"{path} refers to {refused[1]}, which could run code when loaded. If it is a class that "
-                "you trust, allow it with torch.serialization.add_safe_globals."
+                f"{path} holds more than tensors and plain values: {refused[1]} could run code when loaded. "
+                "If it is a class that you trust, allow it with torch.serialization.add_safe_globals."
             ) from error
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        raise ConfigError(f"{path} is damaged, or is no checkpoint that loads safely: {cause}") from error
+        raise Damaged(f"{path} is damaged, or is no checkpoint that loads safely: {cause}", path) from error
+    if mmap and isinstance(checkpoint, dict) and "optimizer" in checkpoint:
+        # torch's optimizers keep the step counts that they are given, which would keep the file open.
+        checkpoint["optimizer"] = apply_to(
+            checkpoint["optimizer"], lambda value: torch.is_tensor(value) and not value.dim(), torch.clone
+        )
+    return checkpoint
+
+
+def damage_of(path: Path) -> str | None:
+    """``torch.save`` writes a zip file with a CRC-32 for each tensor, which ``torch.load`` never checks."""
+    with path.open("rb") as file:
+        if file.read(1) == pickle.PROTO:  # the format before torch 1.6, which has no checksums
+            return None
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # The checksum is 0 after torch.serialization.set_crc32_options(False).
+                for member in (member for member in archive.infolist() if member.CRC):
+                    with archive.open(member) as content:
+                        while content.read(_BYTES_AT_A_TIME):
+                            pass
+        except Exception as error:  # broken headers raise many kinds
+            if is_out_of_memory(error):
+                raise
+            return f"it is cut short, or does not match its checksums ({str(error)[:200]})"
+    return None
 
 
 def _saved_by_mmengine() -> list[Any]:

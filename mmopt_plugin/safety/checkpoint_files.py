@@ -1,4 +1,4 @@
-"""Finds a ``Runner``'s checkpoints, also where mmengine's record of the newest is missing or out of date."""
+"""Finds a run's checkpoints, also where mmengine's record of the newest is missing or out of date."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.safe_load import load_checkpoint
+from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.safety.writing import atomic_write
 
 _RECORD = "last_checkpoint"
@@ -21,9 +21,9 @@ def record_as_newest(path: Path, work_dir: Path) -> None:
         file.write(os.fsencode(path))
 
 
-def checkpoints_of(work_dir: Path) -> Iterator[Path]:
-    """Newest first."""
-    recorded = Path(_recorded(work_dir) or work_dir / _RECORD)
+def checkpoints_of(work_dir: Path, *, has_record: bool = True) -> Iterator[Path]:
+    """Newest first. Without ``has_record``, the numbers in their names alone decide."""
+    recorded = Path((has_record and _recorded(work_dir)) or work_dir / _RECORD)
     names = [r"epoch_(\d+)\.pth", r"iter_(\d+)\.pth"]
     if numbered := re.fullmatch(r"(.*?)\d+(\D*)", recorded.name):  # CheckpointHook's filename_tmpl
         names.append(rf"{re.escape(numbered[1])}(\d+){re.escape(numbered[2])}")
@@ -39,10 +39,10 @@ def checkpoints_of(work_dir: Path) -> Iterator[Path]:
             return
 
 
-def newest_checkpoint(work_dir: Path) -> str | None:
-    if "://" in (recorded := _recorded(work_dir)):  # on one of mmengine's remote back ends
+def newest_checkpoint(work_dir: Path, *, has_record: bool = True) -> str | None:
+    if has_record and "://" in (recorded := _recorded(work_dir)):  # on one of mmengine's remote back ends
         return recorded
-    return next(map(str, checkpoints_of(work_dir)), None)
+    return next(map(str, checkpoints_of(work_dir, has_record=has_record)), None)
 
 
 def check_nothing_is_missing(work_dir: Path) -> None:
@@ -73,5 +73,5 @@ def _merged(series: list[list[Path]]) -> Iterator[Path]:
 
 def _iteration(path: Path) -> float:
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
-        return load_checkpoint(path)["meta"]["iter"]
+        return load_checkpoint(path, mmap=True)["meta"]["iter"]
     return math.inf  # it may be the newest, so it is reported and not passed over

@@ -1,0 +1,72 @@
+"""Spreads a transformer over the processes, with DDP or FSDP2, and its tensors into and out of shards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mmengine.dist import is_main_process
+from mmengine.utils import apply_to
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmopt_plugin import log
+from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.safety.processes import local_device
+from mmopt_plugin.state.sharding import Shard, dtensor_api, is_dtensor, whole
+from mmopt_plugin.trainer.models.transformers import Transformer
+
+
+def place(transformer: Transformer, *, use_fsdp: bool) -> None:
+    """Move the weights to this process's device: all of them, or with FSDP2 its share."""
+    if torch.backends.mps.is_available():
+        log.logger.warning("The trainer does not use Apple's GPU (MPS). It trains on the CPU.")
+    if not use_fsdp:
+        transformer.to(local_device())
+        return
+    if not dist.is_initialized():
+        raise ConfigError("use_fsdp needs torchrun: torchrun --nproc-per-node N tools/train.py --cfg ...")
+    try:
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:
+        raise ConfigError(f"use_fsdp needs torch 2.6 or later, and this is {torch.__version__}.") from None
+    mesh = dist.init_device_mesh(local_device().type, (dist.get_world_size(),))
+    for module in (*transformer.transformer_blocks, transformer):
+        fully_shard(module, mesh=mesh)
+
+
+def replicate(model: nn.Module) -> DistributedDataParallel:
+    device = local_device()
+    return DistributedDataParallel(
+        model,
+        device_ids=[device] if device.type == "cuda" else None,
+        gradient_as_bucket_view=True,
+        # Otherwise DDP reorders its buckets after a process's first step. The step after a resume would
+        # then sum three or more ranks in another order than the uninterrupted run did.
+        find_unused_parameters=True,
+    )
+
+
+def gathered(tensors: Any) -> Any:
+    """Nested dicts of tensors, made whole one at a time. Every process calls this; the first gets them."""
+
+    def on_the_cpu(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor.detach())
+        return tensor.cpu() if is_main_process() else None
+
+    return apply_to(tensors, torch.is_tensor, on_the_cpu)
+
+
+def sharded_like(weight: Any, state: Any) -> Any:
+    """A weight's whole optimizer state, as one of torch's optimizers would have made it under FSDP2."""
+    if not is_dtensor(weight):
+        return state
+    shard = Shard.of(weight)
+
+    def placed(tensor: Tensor) -> Tensor:
+        if tensor.shape == weight.shape:
+            return shard.wrap(shard.take(tensor).to(weight.device, copy=True), shard.shape)
+        return dtensor_api().DTensor.from_local(tensor.to(weight.device, copy=True), shard.mesh)  # a replica
+
+    return apply_to(state, lambda value: torch.is_tensor(value) and value.dim() > 0, placed)

@@ -1,0 +1,201 @@
+"""The trainer on a simulated card: every recipe, its peaks of memory, its waits, and a card that is full."""
+
+import contextlib
+import gc
+import shutil
+
+import pytest
+import torch
+from mmengine.registry import OPTIMIZERS
+from support import tiny_pipelines
+from support.card_meter import METER, measured
+from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
+from support.recipes import RECIPES, quick, small, task_of
+from support.training import SHORT, arguments, checkpoint, exported, fork, summary, train
+
+from mmopt_plugin.config.config_file import read_config
+from mmopt_plugin.trainer.cli import find_config, main, shipped_configs
+
+pytestmark = pytest.mark.gpu
+
+SHIPPED = sorted(f"{path.parent.name}/{path.name}" for path in shipped_configs().glob("[!_]*/*.py"))
+REFERENCE = {"optimizer.backend": "reference"}
+# 4 M parameters on four tokens, so that the weights and their state decide the peak.
+WIDE = {
+    "model.num_layers": 3,
+    "model.num_attention_heads": 20,
+    "model.num_cross_attention_heads": 20,
+    "model.cross_attention_dim": 320,
+    "model.patch_size": 4,
+    "train_batch_size": 10,
+    "custom_hooks": [METER],
+}
+
+
+def processes(card, count):
+    return card.as_rank_0_of_2() if count == 2 else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_recipe_trains_previews_stops_and_resumes(name, card, pipelines, photos, tmp_path):
+    recipe = read_config(find_config(name))
+    options = {"max_steps": 2, "save_model_steps": 1, "eval_sampling_steps": 2, "train_batch_size": 20}
+    if (kind := name.partition("/")[0]) in pipelines:
+        options |= {"load_from": pipelines[kind], "data.root": photos, "validation_prompts": ["a cat"]}
+        options |= {"train_batch_size": 2, "num_workers": 0, "model_max_length": 24}
+    else:
+        options["model.num_layers"] = 1
+    if OPTIMIZERS.get(recipe.optimizer.type).__module__.startswith("mmopt_plugin"):
+        options |= REFERENCE
+    stopped, resumed = tmp_path / "stopped", tmp_path / "resumed"
+
+    cut = {**options, "max_steps": 3, "eval_sampling_steps": None, "custom_hooks": [mishap(2, "SIGTERM")]}
+    assert main(arguments(stopped, cut, cfg=name)) == 143
+    assert card.peak.value > sum(weight.nbytes for weight in checkpoint(stopped, 2)["state_dict"].values())
+    assert train(fork(stopped, 1, resumed), options, "--resume", cfg=name)["steps"] == 2
+    for key in ("state_dict", "losses"):
+        torch.testing.assert_close(checkpoint(resumed, 2)[key], checkpoint(stopped, 2)[key], rtol=0, atol=0)
+    assert list(resumed.glob("samples/step_000002*.png")) and (resumed / "samples.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "options"),
+    [
+        ("adamw", 1, {}),
+        ("adamw", 2, {"use_fsdp": True, "ema_rate": None}),
+        ("cautious_came", 1, {"weight_dtype": "bf16", "step_in_backward": True, "gradient_clip": None}),
+        ("cautious_came", 2, {"weight_dtype": "bf16", "ema_device": "cpu"}),
+        ("cautious_came", 2, {"weight_dtype": "bf16", "use_fsdp": True}),
+    ],
+    ids=str,
+)
+def test_no_phase_peaks_above_training(name, count, options, card, tmp_path):
+    options = {**WIDE, **options, "data.validation_share": 0.001, **({} if name == "adamw" else REFERENCE)}
+    with processes(card, count), measured(card) as first:
+        train(tmp_path, {**options, "max_steps": 2, "eval_sampling_steps": 2}, cfg=f"digits/sana_{name}.py")
+    with processes(card, count), measured(card) as resumed:
+        train(tmp_path, {**options, "max_steps": 3}, "--resume", cfg=f"digits/sana_{name}.py")
+        assert main(arguments(tmp_path, options, "--export", "2", cfg=f"digits/sana_{name}.py")) == 0
+    assert max(first.between, resumed.between, resumed.training) <= 1.05 * first.training
+
+
+def test_ddp_with_accumulation_holds_the_gradients_once(card, tmp_path):
+    options = {**WIDE, **REFERENCE, "ema_rate": None, "gradient_accumulation_steps": 2, "max_steps": 2}
+    with card.as_rank_0_of_2(), measured(card) as found:
+        result = train(tmp_path, options, cfg="digits/sana_cautious_came.py")
+    assert 9 < found.training / result["parameters"] < 10  # a second copy would make that 13
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (1, {}),
+        (1, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16"}),
+        (1, {"ema_device": "cpu", "optimizer": dict(_delete_=True, type="AdamW", lr=1e-3)}),
+        (2, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16"}),
+        (2, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16", "use_fsdp": True}),
+    ],
+    ids=str,
+)
+def test_a_step_waits_once(count, options, card, photos, tmp_path):
+    """With PixArt-α's extra conditions and a table of noise levels, which both begin on the host."""
+    tiny_pipelines.pixart(use_additional_conditions=True).save_pretrained(tmp_path / "pipeline")
+    base = quick(tmp_path / "pipeline", photos, max_steps=4, ema_rate=0.9, custom_hooks=[METER])
+    base = {key: value for key, value in base.items() if key != "optimizer.lr"}
+    base["data.cache_dir"] = tmp_path / "cache"
+    if count == 2:  # the twin encodes nothing
+        task_of("pixart", tmp_path / "pipeline", photos, tmp_path, **{"data.cache_dir": tmp_path / "cache"})[
+            1
+        ].examples()
+    with processes(card, count), measured(card) as found:
+        train(tmp_path / "run", {**base, **options}, cfg=RECIPES["pixart"])
+    assert [waits.total() for waits in found.waits[2:]] == [1, 1], found.waits[2:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "where"),
+    [
+        ("sana", 1, "Decoder"),
+        ("pixart", 1, "Decoder"),
+        ("sana", 1, "Transformer2DModel"),
+        ("sana", 2, "Decoder"),
+    ],
+)
+def test_a_full_card_costs_only_the_samples(kind, count, where, card, pipelines, photos, tmp_path, caplog):
+    def fill_the_card(module, _):
+        if type(module).__name__.endswith(where) and not module.training:
+            card.capacity.value = card.live.value
+            try:
+                torch.empty(1, device="cuda")
+            finally:
+                card.reset()
+
+    options = small(pipelines[kind], photos, eval_sampling_steps=1, use_fsdp=count == 2, **REFERENCE)
+    task_of(kind, pipelines[kind], photos, tmp_path)[1].examples()
+    with processes(card, count), torch.nn.modules.module.register_module_forward_pre_hook(fill_the_card):
+        assert train(tmp_path, options, cfg=RECIPES[kind])["steps"] == 2
+    assert caplog.text.count("no room on the GPU") == 3 and not list(tmp_path.glob("samples*"))
+
+
+def test_an_average_off_the_card_is_the_same_average(card, tmp_path):
+    options = {**SHORT, **REFERENCE, "ema_every": 2, "data.validation_share": 0.001, "eval_steps": 4}
+    options |= {"weight_dtype": "bf16", "model.num_layers": 1, "gradient_accumulation_steps": 1}
+    expected = train(tmp_path / "on", options)
+    assert train(tmp_path / "off", {**options, "ema_device": "cpu"}) == expected
+    train(fork(tmp_path / "on", 3, tmp_path / "moved"), {**options, "ema_device": "cpu"}, "--resume")
+    for name in ("off", "moved"):
+        torch.testing.assert_close(exported(tmp_path / name), exported(tmp_path / "on"), rtol=0, atol=0)
+    assert summary(tmp_path / "moved") == expected
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_a_text_encoder_on_the_cpu(kind, has_bf16, dtype, card, pipelines, photos, tmp_path, monkeypatch):
+    seen = set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding) and module.embedding_dim == tiny_pipelines.TEXT_WIDTH:
+            seen.add((output.device.type, output.dtype, bool((inputs[0] == 0).any())))  # 0 is the padding
+
+    on_the_card = task_of(kind, pipelines[kind], photos, tmp_path / "card")[1].examples()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000, 1000))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        on_the_cpu = task_of(kind, pipelines[kind], photos, tmp_path / "cpu")[1].examples()
+    assert seen == {("cpu", dtype, False)}
+    assert on_the_cpu.keys == on_the_card.keys
+    torch.testing.assert_close(on_the_cpu[0][1], on_the_card[0][1], rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_the_plan_is_near_the_vaes_peaks(kind, card, photos, tmp_path):
+    pipeline = getattr(tiny_pipelines, kind)()
+    pipeline.save_pretrained(tmp_path / "pipeline")
+    _, task = task_of(kind, tmp_path / "pipeline", photos, tmp_path, image_size=32, validation_prompts=["a"])
+    task.examples()
+    shutil.rmtree(tmp_path / "cache/images")
+    card.reset()
+    sizes, before = task.sizes(pipeline.transformer), card.live.value
+    task.examples()
+    encoding = card.peak.value - before
+    gc.collect()
+    card.reset()
+    task.decode(torch.zeros(1, 4, 8, 8))
+    assert (
+        0.7 < sizes.vae_encoder / encoding < 1.4
+        and 0.7 < sizes.vae_decoder / (card.peak.value - before) < 1.4
+    )
+
+
+@pytest.mark.parametrize(("has_nccl", "expected"), [(True, "nccl"), (False, "gloo")])
+def test_without_nccl_the_processes_use_gloo(has_nccl, expected, card, tmp_path, monkeypatch, caplog):
+    asked = []
+    with card.as_rank_0_of_2(), monkeypatch.context() as patch:
+        join = torch.distributed.init_process_group
+        patch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+        patch.setattr(
+            torch.distributed, "init_process_group", lambda name, **_: asked.append(name) or join(name)
+        )
+        train(tmp_path, {**REFERENCE, "max_steps": 1, "model.num_layers": 1})
+    assert asked == [expected] and ("no NCCL" in caplog.text) != has_nccl
