@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 _FAULTS_SHOWN = 20
+# Control characters, line separators, overrides of the writing direction, and bytes that are no text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ConfigError(ValueError):
@@ -42,7 +44,17 @@ def listing(faults: Sequence[str]) -> str:
     """The first faults on a line each, and how many follow."""
     hidden = len(faults) - _FAULTS_SHOWN
     lines = [*faults[:_FAULTS_SHOWN], *([f"and {hidden:,} more"] if hidden > 0 else [])]
-    return "".join(f"\n  {line}" for line in lines)
+    return "".join(f"\n  {printable(line)}" for line in lines)
+
+
+def printable(text: object, line_break: str | None = None) -> str:
+    """With Python's escapes for what a terminal would obey, since a file's name may hold anything.
+
+    ``line_break`` is how the message itself starts a new line, which stays.
+    """
+    if line_break:
+        return line_break.join(map(printable, str(text).split(line_break)))
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
 def opencv_cure(error: ImportError) -> str:

@@ -133,6 +133,10 @@ class TrainConfig:
     max_keep_ckpts: Annotated[int | None, _count] = None
     seed: Annotated[int, partial(as_int, minimum=0, below=2**32)] = 0
     load_from: Annotated[str | None, as_path] = None
+    load_transformer_from: Annotated[str | None, as_path] = None
+    flow_shift: Annotated[float | None, partial(as_float, above=0)] = None
+    logit_mean: Annotated[float, as_float] = 0.0
+    logit_std: Annotated[float, partial(as_float, above=0)] = 1.0
     image_size: Annotated[int | None, _count] = None
     model_max_length: Annotated[int | None, partial(as_int, minimum=2)] = None
     validation_prompts: Annotated[list[str] | None, as_texts] = None
