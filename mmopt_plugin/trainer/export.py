@@ -1,4 +1,4 @@
-"""Writes a checkpoint's weights as diffusers and peft load them."""
+"""Writes a checkpoint's weights as diffusers and peft load them, or as Sana's and PixArt's own code does."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import re
 from pathlib import Path
 
 import torch
+from accelerate import init_empty_weights
 
 from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.writing import staged
+from mmopt_plugin.safety.writing import atomic_write, staged
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights, list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.loop.state import check_shapes
-from mmopt_plugin.trainer.models.lora import save_adapters
+from mmopt_plugin.trainer.models.lora import as_stored, merge_adapters, save_adapters
+from mmopt_plugin.trainer.models.original_format import to_original
 from mmopt_plugin.trainer.models.transformers import (
     Transformer,
     build_transformer,
@@ -25,8 +27,8 @@ from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.task import Task
 
 
-def export_checkpoint(config: TrainConfig, which: str) -> Path:
-    """Export the checkpoint with this step, or this file, into a folder beside it."""
+def export_checkpoint(config: TrainConfig, which: str, export_format: str | None = None) -> Path:
+    """Export the checkpoint with this step, or this file, into a folder beside it, and say where it is."""
     saved = list_checkpoints(Path(config.work_dir))
     named = Path(config.work_dir, f"iter_{which}.pth" if which.isdecimal() else which)
     if not (path := next(filter(Path.is_file, (named, Path(which).expanduser())), None)):
@@ -35,29 +37,37 @@ def export_checkpoint(config: TrainConfig, which: str) -> Path:
             f"--export: there is no checkpoint {which}. Steps saved in {config.work_dir}: {steps}."
         )
     checkpoint = read_checkpoint(path, "--export")
-    if (trained_from := checkpoint["meta"]["settings"].get("load_from")) != repr(config.load_from):
-        raise ConfigError(
-            f"--export: {path} was trained with load_from={trained_from}, and the config has "
-            f"{config.load_from!r}. Give --cfg the config that the run saved in its work dir."
-        )
+    task, settings = build_task(config), checkpoint["meta"]["settings"]
+    # A merge compares the frozen weights themselves, so they may be anywhere.
+    compares_weights = export_format and "base_digest" in checkpoint
+    for key in () if compares_weights else ("load_from", "load_transformer_from"):
+        if (trained_from := settings.get(key, "None")) != repr(getattr(config, key)):
+            raise ConfigError(
+                f"--export: {path} was trained with {key}={trained_from}, and the config has "
+                f"{getattr(config, key)!r}. Give --cfg the config that the run saved in its work dir."
+            )
+    if "lora" in checkpoint and export_format and not config.lora:
+        raise ConfigError(f"--export: {path} holds a LoRA. Give --cfg the config that the run saved.")
     folder = path.parent / "exports" / f"step_{checkpoint['meta']['iter']}"
-    export_weights(build_task(config), checkpoint, folder)
+    if export_format == "pth":
+        weights = to_original(_whole_transformer(task, checkpoint), task.empty_caption())
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / "model.pth") as file:
+            torch.save({"state_dict": weights}, file)
+        return folder / "model.pth"
+    export_weights(task, checkpoint, folder, merged=export_format == "merged")
     return folder
 
 
-def export_weights(task: Task, checkpoint: Checkpoint, folder: Path) -> None:
+def export_weights(task: Task, checkpoint: Checkpoint, folder: Path, *, merged: bool = False) -> None:
     """Write ``lora/`` or ``transformer/``."""
-    weights = final_weights(checkpoint)
-    with torch.device("meta"):
-        transformer = _trained_architecture(task, checkpoint)
-    if "lora" in checkpoint:
+    if "lora" in checkpoint and not merged:
+        with torch.device("meta"):
+            for_peft = not is_sana(_trained_architecture(task, checkpoint))
         with staged(folder / "lora") as partial:
-            save_adapters(weights, checkpoint["lora"], partial, for_peft=not is_sana(transformer))
+            save_adapters(final_weights(checkpoint), checkpoint["lora"], partial, for_peft=for_peft)
     else:
-        check_shapes(weights, transformer.state_dict())
-        # An fp32 average may sit beside frozen weights in bf16.
-        dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
-        transformer.load_state_dict({name: weight.to(dtype) for name, weight in weights.items()}, assign=True)
+        transformer = _whole_transformer(task, checkpoint)
         with staged(folder / "transformer") as partial:
             transformer.save_pretrained(partial)
             written = {path.name for path in partial.iterdir()}
@@ -65,7 +75,24 @@ def export_weights(task: Task, checkpoint: Checkpoint, folder: Path) -> None:
             is_ours = re.fullmatch(r"\w+(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
             if is_ours and path.name not in written:  # an earlier export in another number of shards
                 path.unlink()
-    task.write_origin(folder)
+    task.write_origin(folder, checkpoint.get("base_digest"))
+
+
+def _whole_transformer(task: Task, checkpoint: Checkpoint) -> Transformer:
+    """A LoRA is merged in fp32, since bf16 would round much of it away."""
+    weights = final_weights(checkpoint)
+    if "lora" in checkpoint:
+        base = task.base_transformer()
+        task.check_base(checkpoint.get("base_digest"), "--export")
+        merge_adapters(base, as_stored(weights, checkpoint["lora"]))
+        weights = base.state_dict()
+    with init_empty_weights(include_buffers=False):
+        transformer = _trained_architecture(task, checkpoint)
+    check_shapes(weights, transformer.state_dict())
+    # An fp32 average may sit beside frozen weights in bf16.
+    dtype = max((weight.dtype for weight in weights.values()), key=lambda dtype: dtype.itemsize)
+    transformer.load_state_dict({name: weight.to(dtype) for name, weight in weights.items()}, assign=True)
+    return transformer
 
 
 def _trained_architecture(task: Task, checkpoint: Checkpoint) -> Transformer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,23 @@ def adapter_weights(transformer: Transformer) -> dict[str, Tensor]:
     return {name: weight for name, weight in transformer.named_parameters() if ".lora_" in name}
 
 
+def as_stored(weights: Mapping[str, Tensor], lora: Mapping[str, Any]) -> dict[str, Tensor]:
+    """``alpha / rank`` goes into the weights, since many loaders take alpha to be the rank."""
+    return {_stored_name(name): weight * _scale(name, lora) for name, weight in weights.items()}
+
+
+def digest_of(base: Transformer) -> str:
+    """A checksum of the weights that adapters are added to, which no checkpoint of a LoRA holds."""
+    checksum = 0
+    for _, weight in sorted(base.state_dict().items()):
+        checksum = zlib.crc32(weight.contiguous().numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
 def save_adapters(
     weights: Mapping[str, Tensor], lora: Mapping[str, Any], folder: Path, *, for_peft: bool
 ) -> None:
-    """``alpha / rank`` goes into the weights, since many loaders take alpha to be the rank."""
-    scaled = {_stored_name(name): weight * _scale(name, lora) for name, weight in weights.items()}
+    scaled = as_stored(weights, lora)
     folder.mkdir(parents=True, exist_ok=True)
     files = {FILE_NAME: "transformer."}
     if for_peft:
@@ -55,7 +68,7 @@ def save_adapters(
 @torch.no_grad()
 def continue_adapters(transformer: Transformer, lora: Mapping[str, Any], folder: Path) -> None:
     """Start the transformer's adapters from saved ones."""
-    saved, ours = _read(folder), adapter_weights(transformer)
+    saved, ours = read_adapters(folder), adapter_weights(transformer)
     if {_stored_name(name): w.shape for name, w in ours.items()} != {n: w.shape for n, w in saved.items()}:
         rank = min(len(weight) for name, weight in saved.items() if ".lora_A." in name)
         raise ConfigError(
@@ -66,16 +79,15 @@ def continue_adapters(transformer: Transformer, lora: Mapping[str, Any], folder:
 
 
 @torch.no_grad()
-def merge_adapters(transformer: Transformer, folder: Path) -> None:
-    """Add saved adapters to the transformer's own weights."""
-    saved = _read(folder)
+def merge_adapters(transformer: Transformer, saved: Mapping[str, Tensor]) -> None:
+    """Add adapters, as they are stored, to the transformer's own weights."""
     for module in (name.removesuffix(".lora_A.weight") for name in saved if ".lora_A." in name):
         try:
             weight = transformer.get_parameter(f"{module}.weight")
             down, up = (saved[f"{module}.lora_{side}.weight"].flatten(1).float() for side in "AB")
             weight += (up @ down).view_as(weight)
         except (AttributeError, KeyError, RuntimeError) as error:
-            raise ConfigError(f"load_from: {folder} does not fit its pipeline's {module}.") from error
+            raise ConfigError(f"load_from: the LoRA does not fit its pipeline's {module}.") from error
 
 
 def _peft_config(lora: Mapping[str, Any], alpha: Any, dropout: float) -> Any:
@@ -104,7 +116,7 @@ def _check_targets(transformer: Transformer, targets: list[str]) -> None:
             )
 
 
-def _read(folder: Path) -> dict[str, Tensor]:
+def read_adapters(folder: Path) -> dict[str, Tensor]:
     try:
         saved = safetensors.torch.load_file(folder / FILE_NAME)
     except (OSError, safetensors.SafetensorError) as error:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmopt_plugin.log import warn
+from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.models.transformers import PIXART_VAE_FACTOR, Transformer, predict
 
@@ -27,14 +29,17 @@ Objective = Callable[[Batch], Problem]
 class FlowMatching:
     """Sana's objective: the velocity ``noise − x`` at ``(1 − σ)·x + σ·noise``, for a logit-normal σ.
 
-    A ``shift`` above 1 moves σ towards noise, as the pipeline's scheduler does when it samples.
+    The logit of σ has the given mean and deviation. Then a ``shift`` above 1 moves σ towards noise, as the
+    pipeline's scheduler does when it samples.
     """
 
     shift: float = 1.0
     last_timestep: float = 1000.0
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
 
     def __call__(self, batch: Batch) -> Problem:
-        sigma = torch.special.ndtri(batch.quantiles).sigmoid()
+        sigma = (self.logit_mean + self.logit_std * torch.special.ndtri(batch.quantiles)).sigmoid()
         sigma = self.shift * sigma / (1 + (self.shift - 1) * sigma)
         noisy = torch.lerp(batch.latents, batch.noise, sigma.view(-1, 1, 1, 1))
         return Problem(noisy, sigma * self.last_timestep, batch.noise - batch.latents)
@@ -52,6 +57,16 @@ class NoisePrediction:
         alpha = self.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
         noisy = alpha.sqrt() * batch.latents + (1 - alpha).sqrt() * batch.noise
         return Problem(noisy, timesteps, batch.noise)
+
+
+def with_noise_levels(objective: Objective, config: TrainConfig) -> Objective:
+    """Apply the config's ``flow_shift``, ``logit_mean`` and ``logit_std``."""
+    if isinstance(objective, FlowMatching):
+        shift = config.flow_shift or objective.shift
+        return FlowMatching(shift, objective.last_timestep, config.logit_mean, config.logit_std)
+    if config.flow_shift or (config.logit_mean, config.logit_std) != (0, 1):
+        warn("flow_shift, logit_mean and logit_std do nothing for PixArt, whose timesteps are uniform.")
+    return objective
 
 
 class DiffusionModel(nn.Module):

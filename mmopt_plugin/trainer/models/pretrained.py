@@ -7,7 +7,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ import transformers
 from mmengine.utils import digit_version
 from safetensors import SafetensorError
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.log import warn
 from mmopt_plugin.safety.out_of_memory import is_out_of_memory
 from mmopt_plugin.trainer.models.objectives import FlowMatching, NoisePrediction, Objective
 from mmopt_plugin.trainer.models.transformers import PIXART, SANA, Transformer
@@ -25,6 +26,7 @@ from mmopt_plugin.trainer.models.transformers import PIXART, SANA, Transformer
 _TRANSFORMER_OF = {"PixArtAlphaPipeline": PIXART, "PixArtSigmaPipeline": PIXART, "SanaPipeline": SANA}
 _DTYPE_ARGUMENT = "dtype" if digit_version(diffusers.__version__) >= (0, 43) else "torch_dtype"
 _MODELS = ("transformer", "vae", "text_encoder", "tokenizer")
+_DISTILLED = {"LCMScheduler", "TCDScheduler", "FlowMatchLCMScheduler"}
 _WEIGHTS = re.compile(r"\w*model(?:-\d+-of-\d+)?(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 
 
@@ -40,7 +42,10 @@ class PretrainedPipeline:
 
     @property
     def folder(self) -> Path:
-        """Downloads the pipeline, if it is on the hub."""
+        return self.download()
+
+    def download(self) -> Path:
+        """Once, and only if it is on the hub."""
         if self._folder is None:
             self._folder = Path(self._from_hub(diffusers.DiffusionPipeline.download, variant=self._variant))
         return self._folder
@@ -62,11 +67,8 @@ class PretrainedPipeline:
         key = "encoder_block_out_channels" if self.transformer_type == SANA else "block_out_channels"
         return 2 ** (len(self._read_json("vae/config.json")[key]) - 1)
 
-    def transformer_config(self, other_folder: Path | None = None) -> dict[str, Any]:
+    def transformer_config(self) -> dict[str, Any]:
         """Downloads no weights."""
-        if other_folder:
-            with self._loading(f"{other_folder}/config.json"):
-                return diffusers.SanaTransformer2DModel.load_config(other_folder)
         if self.is_on_disk:
             return self._read_json("transformer/config.json")
         return self._from_hub(diffusers.SanaTransformer2DModel.load_config, subfolder="transformer")
@@ -84,14 +86,24 @@ class PretrainedPipeline:
             return model_class(model_class.config_class.from_dict(config))
 
     def load_transformer(self, other_folder: Path | None = None) -> Transformer:
+        """Its own, or the one in another folder, which must fit its VAE and its text encoder."""
         model_class = getattr(diffusers, self.transformer_type)
-        if self._variant and not any(self._variant in self._variants(part) for part in _MODELS):
+        variants = (_variants(self.folder / part) for part in _MODELS)
+        if self._variant and not any(self._variant in found for found in variants):
             raise ConfigError(f"variant: {self.name} has no weights named *.{self._variant}.safetensors.")
-        variant = None if other_folder else self._variant_of("transformer")
-        with self._loading("the transformer"):
-            return model_class.from_pretrained(
-                other_folder or self.folder / "transformer", variant=variant
-            ).float()
+        if other_folder:
+            self._check_fit(read_architecture(other_folder), other_folder)
+        folder = other_folder or self.folder / "transformer"
+        with self._loading(f"the transformer in {folder}"):
+            transformer, report = model_class.from_pretrained(
+                folder, variant=self._variant_in(folder), output_loading_info=True
+            )
+        # diffusers only warns of these, and leaves them random or unused.
+        faults = [f"{name} is missing" for name in report["missing_keys"]]
+        faults += [f"{name} has no place in the model" for name in report["unexpected_keys"]]
+        if faults and other_folder:
+            raise ConfigError(f"The weights in {folder} do not fit its config.json:{listing(sorted(faults))}")
+        return transformer.float()
 
     def load(self, *parts: str, dtype: torch.dtype = torch.float32, **given: Any) -> Any:
         """The pipeline with its scheduler, the named parts and the given ones, and nothing else."""
@@ -100,7 +112,7 @@ class PretrainedPipeline:
         for part in parts:
             if not (folder / part).is_dir():
                 raise ConfigError(f"load_from: {self.name} has no {part}/.")
-        others["variant"] = self._variant_of(parts[0]) if parts else None
+        others["variant"] = self._variant_in(folder / parts[0]) if parts else None
         with self._loading(f"the {' and '.join(parts) or 'scheduler'}"):
             pipeline = pipeline_class.from_pretrained(folder, **{_DTYPE_ARGUMENT: dtype}, **others)
         pipeline.set_progress_bar_config(leave=False)
@@ -110,7 +122,7 @@ class PretrainedPipeline:
         """Changes when a file of these parts does. Hashing their gigabytes would take minutes."""
         files = sorted(path for part in parts for path in (self.folder / part).rglob("*") if path.is_file())
         stamps = [(f"{p.parent.name}/{p.name}", p.stat().st_size, p.stat().st_mtime_ns) for p in files]
-        return [*stamps, *filter(None, map(self._variant_of, parts))]
+        return [*stamps, *filter(None, (self._variant_in(self.folder / part) for part in parts))]
 
     def prompt_options(self) -> dict[str, Any]:
         """How the pipeline encodes a prompt by default when it generates. Training must do the same."""
@@ -120,29 +132,45 @@ class PretrainedPipeline:
 
     def objective(self) -> Objective:
         config = self._read_json("scheduler/scheduler_config.json")
+        schedulers = {config.get("_class_name"), *self._read_json("model_index.json").get("scheduler", ())}
+        if distilled := schedulers & _DISTILLED:
+            warn(
+                f"{self.name} uses {min(distilled)}, so it is distilled to draw in a few steps. The plain "
+                "diffusion loss here undoes that distillation. Fine-tune the model that it was made from."
+            )
         if self.transformer_type == SANA:
-            shift = config["flow_shift"] if "flow_shift" in config else config.get("shift", 1.0)
-            return FlowMatching(shift or 1.0, config.get("num_train_timesteps", 1000))
+            return FlowMatching(config.get(shift_key(config)) or 1.0, config.get("num_train_timesteps", 1000))
         if (prediction := config.get("prediction_type", "epsilon")) != "epsilon":
             raise ConfigError(f"load_from: the scheduler's prediction_type is {prediction!r}, not 'epsilon'.")
         return NoisePrediction(diffusers.DDPMScheduler.from_config(config).alphas_cumprod)
 
-    def _variants(self, part: str) -> set[str | None]:
-        matches = (_WEIGHTS.fullmatch(path.name) for path in (self.folder / part).glob("*"))
-        return {match["variant"] for match in matches if match}
+    def _check_fit(self, architecture: Mapping[str, Any], folder: Path) -> None:
+        text = self._read_json("text_encoder/config.json")
+        needed = {
+            "_class_name": self.transformer_type,
+            "in_channels": self._read_json("vae/config.json").get("latent_channels"),
+            "caption_channels": text.get("d_model") or text.get("hidden_size"),
+            "guidance_embeds": False,  # Sana-Sprint has them
+        }
+        if architecture.get("_class_name") == "Transformer2DModel":  # as PixArt's converter writes it
+            architecture = {**architecture, "_class_name": PIXART}
+        for key, value in needed.items():
+            if architecture.get(key) not in (value, None):
+                raise ConfigError(
+                    f"The transformer in {folder} does not fit the pipeline {self.name}: its {key} is "
+                    f"{architecture[key]}, where that needs {value}."
+                )
 
-    def _variant_of(self, part: str) -> str | None:
-        """The one asked for if this part has it, else the plain files, else the only ones there are."""
-        found = self._variants(part)
+    def _variant_in(self, folder: Path) -> str | None:
+        """The one asked for if the folder has it, else the plain files, else the only ones there are."""
+        found = _variants(folder)
         if self._variant in found:
             return self._variant
         if None in found or not found:
             return None
         if len(found) > 1:
             choices = " or ".join(sorted(map(repr, found)))
-            raise ConfigError(
-                f"load_from: {self.name} has several kinds of {part}. Set variant to {choices}."
-            )
+            raise ConfigError(f"load_from: {folder} has several kinds of weights. Set variant to {choices}.")
         return found.pop()
 
     def _from_hub(self, fetch: Callable[..., Any], **options: Any) -> Any:
@@ -164,7 +192,24 @@ class PretrainedPipeline:
             yield
         except ConfigError:
             raise
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             if is_out_of_memory(error):
                 raise MemoryError(f"There is no room in memory to load {what}.") from error
             raise ConfigError(f"load_from: {self.name}: cannot load {what}. {error}") from error
+
+
+def read_architecture(folder: Path) -> dict[str, Any]:
+    try:
+        return diffusers.SanaTransformer2DModel.load_config(folder)
+    except OSError as error:
+        raise ConfigError(f"{folder} holds no diffusers transformer. {error}") from error
+
+
+def shift_key(scheduler_config: Mapping[str, Any]) -> str:
+    """DPM-Solver and the flow-matching schedulers each have their own name for it."""
+    return "flow_shift" if "flow_shift" in scheduler_config else "shift"
+
+
+def _variants(folder: Path) -> set[str | None]:
+    matches = (_WEIGHTS.fullmatch(path.name) for path in folder.glob("*"))
+    return {match["variant"] for match in matches if match}

@@ -13,7 +13,7 @@ from torch import Tensor
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import held_out_share
-from mmopt_plugin.trainer.models.objectives import FlowMatching
+from mmopt_plugin.trainer.models.objectives import FlowMatching, Objective, with_noise_levels
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict
 from mmopt_plugin.trainer.tasks.task import Samples, Sizes
@@ -22,6 +22,10 @@ _CLASSES = 10
 _SHAPE = (1, 8, 8)
 _SAMPLES_PER_CLASS, _SHOWN_PER_CLASS = 20, 5
 _SAMPLING_STEPS = 20
+_PIPELINE_KEYS = (
+    *("load_from", "load_transformer_from", "variant", "lora"),
+    *("image_size", "model_max_length", "validation_prompts"),
+)
 
 
 class DigitExamples:
@@ -48,9 +52,10 @@ class DigitExamples:
 
 class Digits:
     vae_factor = 1
+    base_digest: str | None = None
 
     def __init__(self, config: TrainConfig) -> None:
-        for key in ("load_from", "image_size", "model_max_length", "validation_prompts", "variant", "lora"):
+        for key in _PIPELINE_KEYS:
             if getattr(config, key):
                 raise ConfigError(f"{key} is for data of type 'ImageFolder', not for 'Digits'.")
         if config.model is None:
@@ -72,9 +77,12 @@ class Digits:
     def sizes(self, transformer: Transformer) -> Sizes:
         return Sizes(_SHAPE[-1], text_tokens=1)
 
-    def initial_transformer(self) -> Transformer:
+    def base_transformer(self) -> Transformer:
         torch.manual_seed(self._seed)
-        transformer = self.blank_transformer()
+        return self.blank_transformer()
+
+    def initial_transformer(self) -> Transformer:
+        transformer = self.base_transformer()
         image, text = torch.zeros(1, *_SHAPE), torch.zeros(1, 1, self._caption_channels)
         try:
             with torch.no_grad():
@@ -83,13 +91,19 @@ class Digits:
             raise ConfigError(f"model: its sizes don't fit each other or an 8×8 digit: {error}") from error
         return prepare(transformer, self._config)
 
-    def objective(self) -> FlowMatching:
-        return FlowMatching()
+    def check_base(self, digest: str | None, asked_by: str) -> None:
+        """The digits train no LoRA."""
+
+    def empty_caption(self) -> Tensor:
+        return self.examples().empty_text
+
+    def objective(self) -> Objective:
+        return with_noise_levels(FlowMatching(), self._config)
 
     def examples(self) -> DigitExamples:
         return DigitExamples(self._caption_channels, self._validation_share)
 
-    def write_origin(self, folder: Path) -> None:
+    def write_origin(self, folder: Path, base_digest: str | None) -> None:
         """The digits need no pipeline."""
 
     @torch.no_grad()
@@ -103,7 +117,7 @@ class Digits:
         for images, text in zip(noise.split(size), examples.captions[labels].split(size), strict=True):
             images, text, mask = images.to(device), text.to(device), torch.ones(len(text), 1, device=device)
             for step in range(_SAMPLING_STEPS, 0, -1):
-                timestep = self.objective().last_timestep * step / _SAMPLING_STEPS
+                timestep = FlowMatching.last_timestep * step / _SAMPLING_STEPS
                 timesteps = torch.full((len(text),), timestep, device=device)
                 images -= predict(transformer, images, timesteps, text, mask) / _SAMPLING_STEPS
             drawn.append(images.cpu())

@@ -42,10 +42,14 @@ def image_side(image_size: int | None, architecture: Mapping[str, Any], vae_fact
 
 
 def cache_latents(
-    pretrained: PretrainedPipeline, data: FolderSettings, paths: Sequence[Path], image_size: int | None
+    pretrained: PretrainedPipeline,
+    architecture: Mapping[str, Any],
+    data: FolderSettings,
+    paths: Sequence[Path],
+    image_size: int | None,
 ) -> tuple[FeatureCache, dict[Path, list[str]]]:
     """The cache, and each picture's keys: its own and, with ``random_flip``, its mirror image's."""
-    architecture, factor = pretrained.transformer_config(), pretrained.vae_factor
+    factor = pretrained.vae_factor
     size, multiple = image_side(image_size, architecture, factor), factor * architecture["patch_size"]
     buckets = bucket_shapes(size, multiple) if data.aspect_buckets else []
     own_steps = [] if buckets else default_steps(size)
@@ -138,17 +142,32 @@ def cache_texts(
     return cache, key_of
 
 
+@torch.no_grad()
+def encode_empty_caption(pretrained: PretrainedPipeline) -> Tensor:
+    """With its padding. On the CPU, since a run may be using the card."""
+    dtype = _dtype_on_the_cpu(_count(pretrained.without_weights("text_encoder")), torch.bfloat16)
+    pipeline = pretrained.load("text_encoder", "tokenizer", dtype=dtype)
+    pipeline.tokenizer.padding_side = "right"
+    length = pretrained.prompt_options()["max_sequence_length"]
+    tokens = pipeline.tokenizer("", max_length=length, padding="max_length", return_tensors="pt")
+    return pipeline.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0][0]
+
+
 def _place_text_encoder(parameters: int, dtype: torch.dtype) -> tuple[torch.device, torch.dtype]:
     """PixArt's text encoder is far larger than its transformer, and than some cards that can train it."""
-    device, needed = local_device(), _ENCODER_OVERHEAD * parameters
-    if device.type == "cpu" or needed * dtype.itemsize <= torch.cuda.mem_get_info(device)[0]:
+    device, needed = local_device(), _ENCODER_OVERHEAD * parameters * dtype.itemsize
+    if device.type == "cpu" or needed <= torch.cuda.mem_get_info(device)[0]:
         return device, dtype
-    # Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy.
-    copies = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if not _has_bf16_instructions() and copies * needed * 4 <= psutil.virtual_memory().available:
-        dtype = torch.float32
+    dtype = _dtype_on_the_cpu(parameters, dtype)
     logger.warning(f"The text encoder does not fit on the GPU, so the CPU encodes the captions, in {dtype}.")
     return torch.device("cpu"), dtype
+
+
+def _dtype_on_the_cpu(parameters: int, otherwise: torch.dtype) -> torch.dtype:
+    """Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy."""
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * _ENCODER_OVERHEAD * parameters * 4
+    has_room = needed <= psutil.virtual_memory().available
+    return torch.float32 if has_room and not _has_bf16_instructions() else otherwise
 
 
 def _has_bf16_instructions() -> bool:

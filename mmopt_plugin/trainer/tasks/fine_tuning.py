@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
@@ -23,22 +24,30 @@ from mmopt_plugin.trainer.data.image_folder import CaptionedImage, scan_image_fo
 from mmopt_plugin.trainer.data.other_layouts import kohya_folder
 from mmopt_plugin.trainer.data.settings import FolderSettings
 from mmopt_plugin.trainer.data.transforms import ImageTransform
-from mmopt_plugin.trainer.models.lora import continue_adapters, merge_adapters
-from mmopt_plugin.trainer.models.objectives import Objective
+from mmopt_plugin.trainer.models.lora import continue_adapters, digest_of, merge_adapters, read_adapters
+from mmopt_plugin.trainer.models.objectives import Objective, with_noise_levels
+from mmopt_plugin.trainer.models.original_format import EMPTY_CAPTION, load_original, read_original
 from mmopt_plugin.trainer.models.precision import warn_if_made_for_fp16
-from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
+from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline, read_architecture, shift_key
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import (
     SANA,
     Transformer,
+    architecture_of,
     build_transformer,
     fp32_inputs_and_output,
     from_architecture,
     is_sana,
     parse_model,
 )
-from mmopt_plugin.trainer.tasks.encoding import cache_latents, cache_texts, image_side, working_bytes
-from mmopt_plugin.trainer.tasks.starting_point import find_starting_point
+from mmopt_plugin.trainer.tasks.encoding import (
+    cache_latents,
+    cache_texts,
+    encode_empty_caption,
+    image_side,
+    working_bytes,
+)
+from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point
 from mmopt_plugin.trainer.tasks.task import Samples, Sizes
 
 logger = logging.getLogger(__name__)
@@ -78,9 +87,10 @@ class FineTuning:
         if config.eval_sampling_steps and config.validation_prompts == []:
             warn("eval_sampling_steps draws nothing, since validation_prompts is empty.")
         self._model = parse_model(config.model) if config.model else None
-        self._start = find_starting_point(config.load_from, config.variant)
+        self._start = find_starting_point(config.load_from, config.variant, config.load_transformer_from)
         self._pretrained = PretrainedPipeline(self._start.pipeline, self._start.variant)
         warn_if_made_for_fp16(self._start.pipeline, config)
+        self.base_digest: str | None = None
         # Set by examples(), for denoise() and decode():
         self._prompts: list[tuple[str, Tensor]] = []
         self._empty_text = torch.empty(0)
@@ -91,13 +101,20 @@ class FineTuning:
         return self._pretrained.vae_factor
 
     def blank_transformer(self) -> Transformer:
-        if self._config.model and not self._pretrained.is_on_disk:
+        self._start.check_transformer_exists()
+        if self._config.model and not (self._pretrained.is_on_disk or self._start.transformer_folder):
             logger.info("load_from (%s) is not a folder here, so model is described.", self._pretrained.name)
             return build_transformer(self._config.model)
         return from_architecture(self.pretrained_architecture())
 
     def pretrained_architecture(self) -> dict[str, Any]:
-        return self._pretrained.transformer_config(self._start.transformer)
+        if folder := self._start.transformer_folder:
+            return read_architecture(folder)
+        has_none = self._pretrained.is_on_disk and not self._pretrained.has("transformer")
+        if has_none and self._start.transformer and self._config.model:
+            with torch.device("meta"):
+                return architecture_of(build_transformer(self._config.model))
+        return self._pretrained.transformer_config()
 
     def sizes(self, transformer: Transformer) -> Sizes:
         published_factor = 32 if is_sana(transformer) else 8
@@ -112,21 +129,53 @@ class FineTuning:
             raise ConfigError(
                 f"model.type is {name}, but load_from has a {self._pretrained.transformer_type}."
             )
-        transformer = self._pretrained.load_transformer(self._start.transformer)
+        transformer = self.base_transformer()
         if differing := [key for key, value in arguments.items() if transformer.config[key] != value]:
             logger.warning(
                 "load_from decides the architecture, and overrides model's %s.", ", ".join(differing)
             )
         earlier, lora = self._start.lora, self._config.lora
+        if earlier:
+            self.check_base(self._start.base_digest, f"load_from ({earlier.parent / RECORD})")
         if earlier and not lora:
-            merge_adapters(transformer, earlier)
+            merge_adapters(transformer, read_adapters(earlier))
+            self.base_digest = None  # all weights train, so the checkpoints are whole
         prepare(transformer, self._config)
         if earlier and lora:
             continue_adapters(transformer, lora, earlier)
         return transformer
 
+    def base_transformer(self) -> Transformer:
+        start = self._start
+        start.check_transformer_exists()
+        if file := start.transformer_file:
+            self._pretrained.download()  # only its files tell whether it has a transformer
+            with init_empty_weights(include_buffers=False):
+                transformer = from_architecture(self.pretrained_architecture()).eval()
+            load_original(transformer, file)
+        else:
+            transformer = self._pretrained.load_transformer(start.transformer_folder)
+        if self._config.lora or start.lora:
+            self.base_digest = digest_of(transformer)
+        return transformer
+
+    def check_base(self, digest: str | None, asked_by: str) -> None:
+        if digest and self.base_digest and digest != self.base_digest:
+            source = self._start.transformer or f"{self._start.pipeline}'s transformer"
+            raise ConfigError(
+                f"{asked_by}: the weights of {source} have changed, or are not those that this LoRA was "
+                f"trained on: their checksum is {self.base_digest}, and its base_digest is {digest}. Give "
+                "the original ones as load_transformer_from. If they came from a run that has trained on "
+                "since, --export the step that it had reached."
+            )
+
+    def empty_caption(self) -> Tensor:
+        if (file := self._start.transformer_file) and EMPTY_CAPTION in (saved := read_original(file)):
+            return saved[EMPTY_CAPTION]
+        return encode_empty_caption(self._pretrained)
+
     def objective(self) -> Objective:
-        return self._pretrained.objective()
+        return with_noise_levels(self._pretrained.objective(), self._config)
 
     def examples(self) -> CachedExamples:
         config, data = self._config, self._data
@@ -134,7 +183,9 @@ class FineTuning:
         repeats = self._repeats(trained)
         images = [*trained, *held_out]
         paths = [image.path for image in images]
-        latents, latent_keys = cache_latents(self._pretrained, data, paths, config.image_size)
+        latents, latent_keys = cache_latents(
+            self._pretrained, self.pretrained_architecture(), data, paths, config.image_size
+        )
         prompts = config.validation_prompts
         if prompts is None:
             prompts = list(dict.fromkeys(image.caption for image in trained))[:_COLUMNS]
@@ -160,6 +211,10 @@ class FineTuning:
             return None
         pipeline = self._pretrained.load(transformer=transformer)
         pipeline.vae_scale_factor = self.vae_factor  # which it would learn from its VAE
+        if self._config.flow_shift and is_sana(transformer):
+            settings = pipeline.scheduler.config
+            shift = {shift_key(settings): self._config.flow_shift}
+            pipeline.scheduler = pipeline.scheduler.from_config(settings, **shift)
         multiple = 32 if self._pretrained.transformer_type == SANA else 8  # the pipelines' own rule
         sides = (side * self.vae_factor for side in self._latent_size)
         height, width = (math.ceil(side / multiple) * multiple for side in sides)
@@ -197,8 +252,8 @@ class FineTuning:
             images += map(np.asarray, pipeline.image_processor.postprocess(pixels.cpu()))
         return Samples(images, [prompt for prompt, _ in self._prompts], min(len(images), _COLUMNS))
 
-    def write_origin(self, folder: Path) -> None:
-        self._start.write_record(folder)
+    def write_origin(self, folder: Path, base_digest: str | None) -> None:
+        self._start.write_record(folder, base_digest)
 
     def _split(self) -> tuple[list[CaptionedImage], list[CaptionedImage]]:
         """The pictures to train on, and those held out."""

@@ -34,6 +34,8 @@ class Sizes(NamedTuple):
 class Task(Protocol):
     """Made from a ``TrainConfig``, which it checks without reading data or weights."""
 
+    base_digest: str | None  # of a LoRA's frozen model, once that is loaded
+
     @property
     def vae_factor(self) -> int:
         """Pixels per latent, along one side."""
@@ -50,6 +52,15 @@ class Task(Protocol):
     def initial_transformer(self) -> Transformer:
         """The model that training starts from, on the CPU, with its dtype, adapters and frozen parts."""
 
+    def base_transformer(self) -> Transformer:
+        """The same model in fp32, before any adapters."""
+
+    def check_base(self, digest: str | None, asked_by: str) -> None:
+        """Refuse adapters that were trained on another frozen model than the one that was loaded."""
+
+    def empty_caption(self) -> Tensor:
+        """Its features, padded to the longest caption, as Sana's and PixArt's own classes keep them."""
+
     def objective(self) -> Objective: ...
 
     def examples(self) -> Examples:
@@ -60,5 +71,5 @@ class Task(Protocol):
 
     def decode(self, latents: Tensor) -> Samples: ...
 
-    def write_origin(self, folder: Path) -> None:
+    def write_origin(self, folder: Path, base_digest: str | None) -> None:
         """Note beside exported weights what they need in order to generate."""
