@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     small_states: int = 0
     channels_last: tuple[bool, bool] = (False, False)  # whether the weight and its gradient need reordering
     aligned: bool = False
+    work_dtype: torch.dtype | None = None  # for a rule with an iteration
 
     @property
     def is_coded(self) -> bool:
@@ -85,6 +86,7 @@ class Inputs(NamedTuple):
     steps: np.ndarray
     hyperparameters: np.ndarray  # float64; the first column is the lr
     device_lrs: Sequence[Tensor | None]  # those that the host would have to wait for; empty if there are none
+    work: Sequence[Tensor] = ()  # flat, for a rule with an iteration
 
     def take(self, rows: np.ndarray) -> Inputs:
         lrs = self.device_lrs and [self.device_lrs[row] for row in rows]

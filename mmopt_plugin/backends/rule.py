@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from mmopt_plugin.state.spec import StateSpec
 Passes = Generator[Sequence[Tensor], Sequence[Tensor], None]
 # A cautious step is divided by the share of elements that it moves, or by this if that is less.
 LEAST_AGREEMENT = 1e-3
+# Muon's running mean of each row's squares: the newest one's share, and what is added to its root.
+ROW_RATE, ROW_EPS = 0.05, 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,13 @@ class Elementwise:
         return f"{self.advance.__module__.rpartition('.')[2]}_{self.advance.__name__.strip('_')}"
 
 
+class IterationSpec(NamedTuple):
+    """Muon's iteration, which runs on the weight's work tensor between its first two passes."""
+
+    parts: int  # the weight's rows are cut into this many matrices
+    steps: int
+
+
 def fits_kernels(kernel: Elementwise | str, full_states: int, small_states: int) -> bool:
     return full_states <= 2 and small_states <= (2 if isinstance(kernel, Elementwise) else 4)
 
@@ -67,6 +76,7 @@ class Rule:
             those that are coded share their blocks.
         small_state: their other states, in fp32: at most four, or two scalars for elementwise math.
         by_matrix: the kernels need the weight's rows and columns, even if its state has no blocks.
+        iteration: if there is one, the passes get a work tensor of the weight's size.
     """
 
     reference: Callable[[Any, Any], Passes]
@@ -77,6 +87,7 @@ class Rule:
     small_state: tuple[str, ...] = ()
     by_matrix: bool = False
     unfused_because: str | None = None
+    iteration: IterationSpec | None = None
 
     def __post_init__(self) -> None:
         codes = [spec.code for spec in self.state.values() if spec.code]

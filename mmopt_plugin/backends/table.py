@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.newton_schulz import work_dtype
 from mmopt_plugin.backends.param_info import PITCH, Inputs, ParamInfo, Variant, padded
 from mmopt_plugin.backends.rule import Rule
 from mmopt_plugin.state.codes import BlockCode, HalfCode
@@ -24,7 +25,7 @@ from mmopt_plugin.state.spec import scale_key
 
 FIELDS = (
     # Addresses. Each full-size state has its scales; the small states are fp32.
-    *("weight", "grad", "state_0", "scales_0", "state_1", "scales_1"),
+    *("weight", "grad", "work", "state_0", "scales_0", "state_1", "scales_1"),
     *("small_0", "small_1", "small_2", "small_3"),
     *("sums_0", "sums_1", "partials", "scratch", "outcome"),
     # Sizes. A tensor without rows of its own is cut into rows of `flat_columns`, the last one short.
@@ -48,7 +49,7 @@ class TableRow(NamedTuple):
 
 
 def has_rows(rule: Rule) -> bool:
-    return rule.by_matrix or any(rule.codes)
+    return rule.by_matrix or bool(rule.iteration) or any(rule.codes)
 
 
 def needs_row_major(rule: Rule, param: Any) -> bool:
@@ -72,7 +73,9 @@ def variant_of(info: ParamInfo) -> Variant:
     if needs_row_major(rule, info.param) or any(map(Tensor.is_contiguous, states)):
         # `choice` lets no third layout through.
         channels_last = not info.weight.is_contiguous(), not info.grad.is_contiguous()
-    return Variant(rule.kernel, info.param.dtype, formats, stochastic, len(rule.small_state), channels_last)
+    dtype, small_states = info.param.dtype, len(rule.small_state)
+    work = work_dtype(dtype, info.weight.device) if rule.iteration else None
+    return Variant(rule.kernel, dtype, formats, stochastic, small_states, channels_last, work_dtype=work)
 
 
 def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
@@ -134,6 +137,8 @@ def tiles_of(table: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def refresh(table: np.ndarray, variant: Variant, inputs: Inputs) -> None:
     """Fill in what changes from step to step."""
     table["grad"] = inputs.grad_addresses
+    if inputs.work:
+        table["work"] = list(map(Tensor.data_ptr, inputs.work))
     if variant.weight_dtype != torch.float32 or any(variant.stochastic_codes):
         columns = table["rounding_key"], inputs.steps, table["first_element"]
         # On a single row, Python's integers are ten times as fast as NumPy's arrays.

@@ -25,6 +25,8 @@ from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_dict
 from mmopt_plugin.log import logger
+from mmopt_plugin.optimizers.muon import CautiousMuon, describe_choices
+from mmopt_plugin.optimizers.muon_roles import roles_in
 
 
 class Constructor:
@@ -145,6 +147,8 @@ class Recipe:
 
     def build_with_table(self, model: nn.Module, *, lists_frozen: bool = True) -> tuple[Optimizer, str]:
         assignments = self.rules.assign(model, compare=self._may_come_from_mmengine)
+        if sorts := isinstance(cls := self.spec.without_zero().cls, type) and issubclass(cls, CautiousMuon):
+            _add_muon_roles(assignments, model)
         keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
         left_out = {} if keep_frozen else freezing.frozen_by_the_model(assignments)
         if not (members := [each for each in assignments if each.name not in left_out]):
@@ -163,7 +167,13 @@ class Recipe:
             optimizer.register_step_pre_hook(freezing.UnfreezingWatch(left_out))
         unread = self._unread_fields(members)
         warn_of_unread(unread, self.spec.without_zero().name)
-        return optimizer, describe(assignments, unread)
+        table = describe(assignments, unread)
+        if sorts:
+            groups = [
+                {**optimizer.defaults, **group} for group in optimizer.param_groups
+            ]  # ZeRO's lack those
+            table += "\n\n" + describe_choices(groups, {id(each.parameter): each.name for each in members})
+        return optimizer, table
 
     def _unread_fields(self, assignments: list[ParamSettings]) -> set[str]:
         fields = {
@@ -178,3 +188,12 @@ class Recipe:
         """Whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
         is_as_asked = assignment.parameter.requires_grad != freezing.is_asked_for(assignment)
         return is_as_asked or (self._freezes and freezing.is_asked_for(assignment))
+
+
+def _add_muon_roles(assignments: list[ParamSettings], model: nn.Module) -> None:
+    """As settings of the groups, which reach every rank under ZeRO. Those of ``custom_keys`` stay."""
+    roles = roles_in(model)
+    for each in assignments:
+        is_hidden, parts = roles[id(each.parameter)]
+        each.settings.setdefault("use_muon", is_hidden)
+        each.settings.setdefault("split", parts if each.settings["use_muon"] else 1)

@@ -33,7 +33,7 @@ _OFTEN_INHERITED = (
 )
 # What the hosts' constructors note in a group for themselves, or have applied already.
 _BOOKKEEPING = frozenset(
-    ("params", "name", "param_name", "param_names", "group_name", "layer_id", "initial_lr")
+    ("params", "name", "param_name", "param_names", "param_roles", "group_name", "layer_id", "initial_lr")
 ) | {"lr_mult", "decay_mult", "lr_scale"}
 
 

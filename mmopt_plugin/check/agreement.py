@@ -18,6 +18,7 @@ _LR = 0.01
 _SETTINGS: dict[str, dict[str, Any]] = {
     "DoWG": dict(lr=1.0, r_epsilon=1.0),
     "LARS": dict(lr=1.0, momentum=0.9, max_unorm=0.2),
+    "Muon": dict(lr=5 * _LR, ns_steps=1),  # each further round in bf16 spreads a last bit's difference
 }
 
 

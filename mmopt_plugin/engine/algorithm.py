@@ -42,6 +42,8 @@ class Algorithm:
         checks: for each setting of its own, what is valid.
         state_names: every key that any of its rules declares. Other keys in a state are other people's.
         structure: changes whenever one of its own settings changes ``rule``.
+        for_weight: one weight's settings, from its shape, its group, its state and its item of the group's
+            ``param_roles``. ``rule`` must also do without them, for a weight that has state.
         at_step: fills in what depends on the step count. It gets floats or NumPy arrays, and must give
             the same bits for both: ``np.float_power`` does, and ``**`` does not.
         probe_settings: for the first-use check, where a user's settings might be ill-conditioned.
@@ -63,6 +65,7 @@ class Algorithm:
     checks: Mapping[str, validation.Check]
     state_names: tuple[str, ...]
     structure: Callable[[Group], Hashable] = lambda group: None
+    for_weight: Callable[[Shape, Group, State, Any], Group] = lambda shape, group, state, role: group
     at_step: Callable[[Any, Any], Any] | None = None
     probe_settings: Group = field(default_factory=dict)
     is_quantised: Callable[[Group], bool] = lambda group: False
@@ -104,6 +107,12 @@ class Algorithm:
 def int8_code(shape: Shape, group: Group, *, stochastic: bool = False) -> Int8Code | None:
     """The group's 8-bit code, if a tensor of this shape is large enough for it."""
     return Int8Code(group["block_size"], stochastic) if takes_8_bits(shape, group["min_8bit_size"]) else None
+
+
+def role_of(group: Group, position: int) -> Any:
+    """None if the group lists no roles, or if other code has changed its parameters since."""
+    roles = group.get("param_roles", ())
+    return roles[position] if len(roles) == len(group["params"]) else None
 
 
 def describe_parameter(group: Group, position: int, index: int) -> str:

@@ -18,6 +18,7 @@ from mmopt_plugin.backends.param_info import Batch, Inputs, ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm, State
 from mmopt_plugin.engine.fingerprint import Fingerprint
 from mmopt_plugin.engine.history import outside_inference_mode
+from mmopt_plugin.engine.iteration import Iteration, Matrices, split_into_rounds
 from mmopt_plugin.engine.settings import Settings
 from mmopt_plugin.state import sharding
 
@@ -59,7 +60,7 @@ class Bucket:
         self._fingerprint = Fingerprint.join([info.fingerprint for info in infos])
         self._checked_settings: list[Settings] = []
         self._tabled_settings: list[Settings] = []
-        self._batches: list[tuple[Batch, np.ndarray]] | None = None
+        self._rounds: list[_Round] | None = None
 
     def check(
         self, grads: Sequence[Any], settings: list[Settings], states: Mapping[Tensor, State]
@@ -78,48 +79,36 @@ class Bucket:
         return (addresses, steps) if found == self._fingerprint and set(map(type, steps)) == {int} else None
 
     def step(self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[Any]) -> None:
-        if (batches := self._batches) is None:
+        if (rounds := self._rounds) is None:
             with outside_inference_mode():
-                batches = self._batches = self._sort_into_batches(type(settings[0].hyperparameters))
+                rounds = self._rounds = self._sort_into_rounds(type(settings[0].hyperparameters))
         steps = [step + 1 for step in steps]
         for state, step in zip(self._states, steps, strict=True):
             state["step"] = step
         inputs = self._inputs(addresses, steps, settings, lrs)
-        for batch, rows in batches:
-            batch.begin(inputs.take(rows) if len(rows) < len(steps) else inputs)
-        if not self._shards:
-            for batch, _ in batches:
-                for phase in range(self._phases):
-                    batch.run(phase)
-            _increment_versions(self._params)
-            return
-        for phase in range(self._phases):
-            for batch, _ in batches:
-                batch.run(phase)
-            for infos in self._shards:
-                if sums := [info.sums[phase] for info in infos if phase < len(info.sums)]:
-                    sharding.all_reduce(sums, infos[0].shard, reach_replicas=phase == 0)
-        _increment_versions(self._params + list(map(sharding.local, self._params)))
+        for each in rounds:
+            each.run(inputs)
+        shards = list(map(sharding.local, self._params)) if any(each.shards for each in rounds) else []
+        _increment_versions(self._params + shards)
 
-    def _sort_into_batches(self, hyperparameters: Any) -> list[tuple[Batch, np.ndarray]]:
-        """Each batch with its weights' places in the bucket."""
-        rows: dict[Any, list[int]] = defaultdict(list)
-        shards: dict[Any, list[ParamInfo]] = defaultdict(list)  # those whose sums travel in one message
+    def _sort_into_rounds(self, hyperparameters: Any) -> list[_Round]:
+        """One round, but for the weights that Muon iterates: their work tensors must take turns."""
+        plain, iterated = {}, defaultdict(list)
         for row, info in enumerate(self.infos):
-            if key := info.batch_key:
-                rows[key].append(row)
-                if key.is_sharded:
-                    shards[key.device, info.sums[0].dtype, info.shard.mesh, info.shard.placements].append(
-                        info
-                    )
-        self._shards, self._phases = list(shards.values()), 1 + max((k.reductions for k in rows), default=0)
-        batches = []
-        # The reference goes last, so that a GPU runs the fused kernels while the host issues its operations.
-        for key in sorted(rows, key=lambda key: key.backend == "reference"):
-            table = [self.infos[row].row for row in rows[key]]
-            batch = choice.load(key.backend).Batch(key.variant, hyperparameters, table)
-            batches.append((batch, np.array(rows[key])))
-        return batches
+            if info.batch_key and info.rule.iteration:
+                iterated[info.weight.device, info.param.dtype, info.shard.mesh, info.shard.placements].append(
+                    row
+                )
+            elif info.batch_key:
+                plain[row] = info
+        rounds = [plain] if plain else []
+        for (device, *_), rows in iterated.items():
+            infos = [self.infos[row] for row in rows]
+            weights = [Matrices.of(info.shard.shape, info.rule.iteration) for info in infos]
+            ranks = group.size() if (group := infos[0].shard.group) else 1
+            for places in split_into_rounds(weights, ranks, device):
+                rounds.append({rows[place]: infos[place] for place in places})
+        return [_Round(members, hyperparameters) for members in rounds]
 
     def _inputs(
         self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[float | Tensor]
@@ -140,6 +129,48 @@ class Bucket:
                 table = np.array(self._at_step(first._make(table.T), counts)).T
         table[:, 0] = lrs
         return Inputs(np.array(addresses, np.int64), counts, table, device_lrs)
+
+
+class _Round:
+    """Weights that go through their passes side by side. ``members`` has them by their row in the bucket."""
+
+    def __init__(self, members: dict[int, ParamInfo], hyperparameters: Any) -> None:
+        rows: dict[Any, list[int]] = defaultdict(list)
+        shards: dict[Any, list[ParamInfo]] = defaultdict(list)  # those whose sums travel in one message
+        for row, info in members.items():
+            rows[key := info.batch_key].append(row)
+            if key.is_sharded:
+                shards[key.device, info.sums[0].dtype, info.shard.mesh, info.shard.placements].append(info)
+        self.shards, self._rows = list(shards.values()), list(members)
+        self._phases = 1 + max(key.reductions for key in rows)
+        self._iteration = Iteration(list(members.values())) if info.rule.iteration else None
+        self._batches: list[tuple[Batch, np.ndarray]] = []
+        # The reference goes last, so that a GPU runs the fused kernels while the host issues its operations.
+        for key in sorted(rows, key=lambda key: key.backend == "reference"):
+            table = [members[row].row for row in rows[key]]
+            batch = choice.load(key.backend).Batch(key.variant, hyperparameters, table)
+            self._batches.append((batch, np.array(rows[key])))
+
+    def run(self, inputs: Inputs) -> None:
+        if self._iteration:
+            buffer, tensors = self._iteration.allocate()
+            work = dict(zip(self._rows, tensors, strict=True))
+        for batch, rows in self._batches:
+            own = inputs.take(rows) if len(rows) < len(inputs.steps) or self._iteration else inputs
+            batch.begin(own._replace(work=[work[row] for row in rows]) if self._iteration else own)
+        if not self.shards and not self._iteration:
+            for batch, _ in self._batches:
+                for phase in range(self._phases):
+                    batch.run(phase)
+            return
+        for phase in range(self._phases):
+            for batch, _ in self._batches:
+                batch.run(phase)
+            for infos in self.shards:
+                if sums := [info.sums[phase] for info in infos if phase < len(info.sums)]:
+                    sharding.all_reduce(sums, infos[0].shard, reach_replicas=phase == 0)
+            if self._iteration and phase == 0:
+                self._iteration.run(buffer)
 
 
 def _increment_versions(tensors: list[Tensor]) -> None:

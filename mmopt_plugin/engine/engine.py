@@ -19,7 +19,7 @@ from torch import Tensor
 from mmopt_plugin.backends import choice, table
 from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.engine import notices
-from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter
+from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter, role_of
 from mmopt_plugin.engine.bucket import Bucket, assign_backend
 from mmopt_plugin.engine.first_use import verified_backend
 from mmopt_plugin.engine.history import History, outside_inference_mode
@@ -186,7 +186,8 @@ class Engine:
                 raise RuntimeError(f"{self._name} does not support complex parameters or gradients: {name}.")
             try:
                 with outside_inference_mode():
-                    self._infos[id(param)] = new[name] = self._make_info(param, index, current, states)
+                    role = role_of(groups[number], position)
+                    self._infos[id(param)] = new[name] = self._make_info(param, index, current, role, states)
             except ValueError as error:
                 raise ValueError(f"{self._name} cannot step {name}: {error}.") from error
         notices.announce_slower_paths(self._name, new, groups, self.history)
@@ -195,13 +196,14 @@ class Engine:
             notices.notice_lone_parameter(self._name, infos[0], settings[0].group["seed"])
         return infos
 
-    def _make_info(self, param: Any, index: int, settings: Settings, states: States) -> ParamInfo:
+    def _make_info(self, param: Any, index: int, settings: Settings, role: Any, states: States) -> ParamInfo:
         """Also brings the weight's state into the declared form. Keys that other code put there stay."""
-        algorithm, group, state = self.algorithm, settings.group, states.get(param, {})
+        algorithm, state = self.algorithm, states.get(param, {})
         shard = Shard.of(with_memory(param, "the weight"))
         if Shard.of(with_memory(param.grad, "its gradient")) != shard:
             raise ValueError("its gradient has another shape or other placements")
         resumed = algorithm.resume(param, state)
+        group = algorithm.for_weight(shard.shape, settings.group, resumed, role)
         rule = algorithm.rule(shard.shape, group, resumed)
         backend, reason = "reference", None
         if param.numel():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mmopt_plugin.backends.rule import Rule
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, role_of
 from mmopt_plugin.state.spec import Shape, arithmetic_dtype
 
 
@@ -23,9 +23,11 @@ def trained_rules(
     algorithm: Algorithm, groups: Sequence[Group], states: Mapping[Tensor, State]
 ) -> Iterator[tuple[Tensor, Group, Rule]]:
     for group in groups:
-        for param in group["params"]:
+        for position, param in enumerate(group["params"]):
             if param.requires_grad:
-                yield param, group, algorithm.rule(tuple(param.shape), group, states.get(param, {}))
+                shape, state = tuple(param.shape), states.get(param, {})
+                own = algorithm.for_weight(shape, group, state, role_of(group, position))
+                yield param, group, algorithm.rule(shape, own, state)
 
 
 def nbytes(rule: Rule, param: Tensor) -> int:

@@ -6,12 +6,14 @@ from mmopt_plugin.optimizers.came import CAME, CAME8BitWrapper, CAMEWrapper, Cau
 from mmopt_plugin.optimizers.dowg import DoWG, DoWG8bit
 from mmopt_plugin.optimizers.lars import LARS, LARS8bit, LARS32bit, PytorchLARS
 from mmopt_plugin.optimizers.lion import Lion, Lion8bit
+from mmopt_plugin.optimizers.muon import CautiousMuon
 
 __all__ = [  # noqa: RUF022 (by algorithm, as the tools print them)
     "CAMEWrapper",
     "CAME8BitWrapper",
     "CAME",
     "CautiousCAME",
+    "CautiousMuon",
     "AdamW",
     "AdamW8bit",
     "Lion",

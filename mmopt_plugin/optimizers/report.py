@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mmopt_plugin.backends import choice
+from mmopt_plugin.backends import choice, newton_schulz
+from mmopt_plugin.engine.iteration import Matrices, peak_elements
 from mmopt_plugin.engine.state_size import nbytes, trained_rules
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import local
@@ -61,6 +62,25 @@ def _twin_bytes(optimizer: Optimizer, param: Tensor, group: dict[str, Any], devi
     twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     twin.step()
     return _tensor_bytes(dict(twin.state))
+
+
+def _iterated(optimizer: Optimizer) -> list[tuple[Tensor, Matrices]]:
+    engine = engine_of(optimizer)
+    rules = trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state) if engine else ()
+    return [(p, Matrices.of(tuple(p.shape), rule.iteration)) for p, _, rule in rules if rule.iteration]
+
+
+def iteration_operations(optimizer: Optimizer) -> int:
+    """The multiplications and additions of Muon's iteration in one step, over all shards. Otherwise 0."""
+    return sum(matrices.operations for _, matrices in _iterated(optimizer))
+
+
+def iteration_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1) -> int:
+    """The temporaries of Muon's iteration on each process, with the weights on that device. Otherwise 0."""
+    if not (iterated := _iterated(optimizer)):
+        return 0
+    size = newton_schulz.work_dtype(iterated[0][0].dtype, device).itemsize
+    return size * peak_elements([matrices for _, matrices in iterated], shards, device)
 
 
 def backends(optimizer: Optimizer) -> dict[str, int]:

@@ -73,6 +73,12 @@ class Shard:
     def first_element(self) -> int:
         return self.first_row * math.prod(self.shape[1:])
 
+    @property
+    def group(self) -> Any:
+        """The process group over which the rows are spread, or None if this process has them all."""
+        dims = [dim for dim, placement in enumerate(self.placements) if not placement.is_replicate()]
+        return self.mesh.get_group(dims[0]) if dims and self.mesh.size(dims[0]) > 1 else None
+
     def local_part(self, shape: Shape) -> Shape:
         """The local shape of a tensor whose dimension 0 is the weight's."""
         return (*self.local_shape[:1], *shape[1:])

@@ -57,6 +57,33 @@ def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_thre
     return p.reshape(shape)
 
 
+def muon(p, grads, lr, weight_decay=0.0, momentum=0.95, nesterov=True, ns_steps=5, cautious=True,
+         normalize_rows=True, adamw_betas=(0.9, 0.999), adamw_eps=1e-8, split=1):  # fmt: skip
+    if p.ndim < 2 or min(len(p), p.size // len(p)) < 4 or (p.ndim > 2 and p.shape[1] == 1):
+        return adamw(p, grads, lr, adamw_betas, adamw_eps, weight_decay, cautious)
+
+    def orthogonal(x):
+        if x.shape[0] > x.shape[1]:
+            return orthogonal(x.T).T
+        x = x / (np.linalg.norm(x) or 1)
+        for _ in range(ns_steps):
+            a = x @ x.T
+            x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+        return 0.2 * np.sqrt(x.shape[1]) * x
+
+    m = rows = 0.0
+    for g in (g.reshape(len(p), -1) for g in grads):
+        m = momentum * m + (1 - momentum) * g
+        u = (1 - momentum) * g + momentum * m if nesterov else m
+        d = np.concatenate([orthogonal(part) for part in np.split(u, split)])
+        if normalize_rows:
+            rows = 0.95 * rows + 0.05 * (d**2).mean(1, keepdims=True)
+            even = d / (np.sqrt(rows) + 1e-10)
+            d = even * np.linalg.norm(d) / (np.linalg.norm(even) or 1)
+        p = p * (1 - lr * weight_decay) - lr * (d * (caution(d, g) if cautious else 1)).reshape(p.shape)
+    return p
+
+
 def lion(p, grads, lr, betas=(0.9, 0.99), weight_decay=0.0):
     m = 0.0
     for g in grads:
@@ -98,4 +125,4 @@ def lars(p, grads, lr, momentum=0, dampening=0, weight_decay=0, nesterov=False, 
     return p
 
 
-BY_ALGORITHM = {"CAME": came, "AdamW": adamw, "Lion": lion, "CAdamW": cadamw, "DoWG": dowg, "LARS": lars}
+BY_ALGORITHM = dict(CAME=came, Muon=muon, AdamW=adamw, Lion=lion, CAdamW=cadamw, DoWG=dowg, LARS=lars)

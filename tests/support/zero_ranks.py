@@ -14,8 +14,6 @@ from torch import nn
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.optimizers import OPTIMIZERS
-from mmopt_plugin.safety.processes import leave_process_group
-from mmopt_plugin.safety.safe_load import load_checkpoint
 from support import toy
 
 EXACT = dict(rtol=0, atol=0)
@@ -73,7 +71,7 @@ def check_optimizer(name, dtype, backend):
     dist.all_gather_object(everyones, expected)
     torch.testing.assert_close(everyones[0], everyones[-1], **EXACT)
     # The others draw random bits by a local index.
-    if dtype == torch.float32 and name not in ("DoWG8bit", "AdamW8bit"):
+    if dtype == torch.float32 and name not in ("DoWG8bit", "AdamW8bit", "CautiousMuon"):
         unsharded[1].load_state_dict(checkpoint)
         torch.testing.assert_close(advance(*unsharded, range(2, 4)), expected, **EXACT)
         torch.testing.assert_close(advance(*build(zero=False), range(4)), expected, **EXACT)

@@ -68,8 +68,8 @@ def describe(info: ParamInfo) -> table.TableRow:
 class Batch:
     """Threads take whole tensors where they can, so that a later sweep finds the data still in the cache.
 
-    A shard, or a tensor too large to balance that way, goes stage by stage with its tiles spread over the
-    threads. The tiles are the same either way, and so is every bit of the result.
+    A shard, a weight that Muon iterates, or one too large to balance that way, goes stage by stage with its
+    tiles spread over the threads. The tiles are the same either way, and so is every bit of the result.
     """
 
     def __init__(self, variant: Variant, hyperparameters: Any, rows: Sequence[table.TableRow]) -> None:
@@ -115,7 +115,7 @@ class Batch:
         numel, tiles = self._table["numel"], self._table["tiles"]
         too_large = (numel > numel.sum() / (2 * self._threads)) & (tiles > 1) & (self._threads > 1)
         has_shards = self._table["sharded"][0] != 0  # then all of the batch are
-        is_staged = too_large | has_shards
+        is_staged = too_large | has_shards | (self._variant.work_dtype is not None)
         largest_first = np.argsort(-numel, kind="stable")
         whole, staged = largest_first[~is_staged[largest_first]], largest_first[is_staged[largest_first]]
 

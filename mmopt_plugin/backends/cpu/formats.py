@@ -71,6 +71,7 @@ class Tile(NamedTuple):
 
     weight: Pointer
     grad: Pointer
+    work: Pointer
     layout: Layout
     first: Stored
     second: Stored
@@ -126,13 +127,23 @@ def _with_sign_of(values: Floats, size: Floats) -> Floats:
 
 
 @inline
+def _to_nearest_bf16(bits: Any) -> Any:
+    """Storing then drops the low half."""
+    return bits + 0x7FFF + ((bits >> 16) & 1)
+
+
+@inline
+def store_work(t: Tile, index: int, count: int, values: Floats) -> None:
+    store(
+        t.work, index, count, from_bits(_to_nearest_bf16(bits_of(values))) if holds_bf16(t.work) else values
+    )
+
+
+@inline
 def store_weight(t: Tile, index: int, count: int, values: Floats) -> None:
     if holds_bf16(t.weight):
         bits = bits_of(values)
-        if t.stochastic:  # noqa: SIM108 (one branch per kind of rounding)
-            bits = bits + (_random_words(t, index) >> 16)
-        else:
-            bits = bits + 0x7FFF + ((bits >> 16) & 1)
+        bits = bits + (_random_words(t, index) >> 16) if t.stochastic else _to_nearest_bf16(bits)
         values = where(values == values, from_bits(bits), values)
     elif holds_fp16(t.weight) and t.stochastic:
         size = magnitude(values)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmopt_plugin.backends.cpu import came, channels_last, elementwise
+from mmopt_plugin.backends.cpu import came, channels_last, elementwise, muon
 from mmopt_plugin.backends.cpu.disk_cache import compile_function
 from mmopt_plugin.backends.cpu.formats import Layout, Stored, Tile, f32, inline, stage
 from mmopt_plugin.backends.cpu.simd import (
@@ -56,7 +56,7 @@ def _nothing(t: Tile, h: Any) -> None:
 
 # `compiled` binds these names anew for each variant.
 _stage_0 = _stage_1 = _stage_2 = _stage_3 = _stage_4 = _nothing
-_WEIGHT = _FIRST = _SECOND = f32(0)
+_WEIGHT = _WORK = _FIRST = _SECOND = f32(0)
 _STOCHASTIC = _CHANNELS_LAST = False, False
 _HYPERPARAMETERS = None
 
@@ -89,6 +89,7 @@ def _tile_of(row: Any, tile: int, partial: Any, sums: int, buffers: int, size: i
     return Tile(
         pointer(row.weight, _WEIGHT),
         pointer(row.grad, _WEIGHT),
+        pointer(row.work, _WORK),
         Layout(_CHANNELS_LAST[0], _CHANNELS_LAST[1], row.channels, row.positions, *copies),
         Stored(pointer(row.state_0, _FIRST), _floats(row.scales_0), _floats(buffers), _STOCHASTIC[0]),
         Stored(pointer(row.state_1, _SECOND), _floats(row.scales_1), _floats(buffers + size), _STOCHASTIC[1]),
@@ -152,7 +153,9 @@ def _work(address: int) -> None:
 
 
 def stages_of(kernel: Elementwise | str) -> tuple[Callable[..., None], ...]:
-    return elementwise.stages(kernel) if isinstance(kernel, Elementwise) else came.STAGES[kernel]
+    return (
+        elementwise.stages(kernel) if isinstance(kernel, Elementwise) else (came.STAGES | muon.STAGES)[kernel]
+    )
 
 
 def _rebound(function: Any, bindings: dict[str, Any], name: str) -> Any:
@@ -199,6 +202,7 @@ def compiled(variant: Variant, hyperparameters: Any) -> Any:
     first, second, *_ = *variant.formats, None, None
     constants = dict(
         _WEIGHT=_WEIGHTS[variant.weight_dtype],
+        _WORK=_WEIGHTS[variant.work_dtype or torch.float32],
         _FIRST=_FORMATS[first],
         _SECOND=_FORMATS[second],
         _STOCHASTIC=(*variant.stochastic_codes, False, False),

@@ -1,8 +1,9 @@
-"""Runs each weight's generator, and pauses those of shards wherever sums must be added across ranks."""
+"""Runs each weight's generator, and pauses it where sums are added across ranks or Muon iterates."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ class Batch:
     def begin(self, inputs: Inputs) -> None:
         largest = max(info.weight.numel() for info in self._infos)
         self._workspace = Workspace(largest, self._dtype, self._verdicts[0].device)
-        self._views = [View(info, self._workspace) for info in self._infos]
+        self._views = [
+            View(info, self._workspace, work) for info, work in zip_longest(self._infos, inputs.work)
+        ]
         self._waiting = []
         for index, (lr, *others) in enumerate(inputs.hyperparameters.tolist()):
             if inputs.device_lrs and inputs.device_lrs[index] is not None:
@@ -51,7 +54,7 @@ class Batch:
             self._workspace.make_room(info.weight)
             try:
                 sums = next(passes) if totals is None else passes.send(totals)
-                while not view.is_sharded:  # a whole tensor's sums are already its totals
+                while not (view.is_sharded or info.rule.iteration):  # its sums are already its totals
                     sums = passes.send(sums)
                 self._waiting.append((info, view, passes, _pack(sums, info.sums[phase])))
             except StopIteration:

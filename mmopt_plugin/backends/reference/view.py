@@ -34,12 +34,14 @@ class View:
     A shard's rule waits at each ``yield`` while all others run, so it may hold no full-size value there.
     """
 
-    def __init__(self, info: ParamInfo, workspace: Workspace) -> None:
+    def __init__(self, info: ParamInfo, workspace: Workspace, work: Tensor | None = None) -> None:
         self._info, self._workspace, self._weight = info, workspace, info.weight
         self._dtype = arithmetic_dtype(info.param.dtype)
         self._remembered: dict[Any, Any] = {}
         self.shape, self.local_shape = info.shard.shape, info.shard.local_shape
         self.is_sharded = info.shard.mesh is not None
+        if work is not None:
+            self.work = work.view(self.local_shape)
         self.ok: Tensor | None = None  # the rule's verdict on the gradient
 
     def pause(self) -> None:

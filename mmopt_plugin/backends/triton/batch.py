@@ -17,7 +17,7 @@ from torch import Tensor
 from mmopt_plugin.backends import table
 from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant
 from mmopt_plugin.backends.rule import Elementwise, Rule
-from mmopt_plugin.backends.triton import came, elementwise, tiling
+from mmopt_plugin.backends.triton import came, elementwise, muon, tiling
 from mmopt_plugin.backends.triton.programs import collect, run_stage
 from mmopt_plugin.backends.triton.tiling import FULL_WIDTH, VECTOR, ChunkShape
 from mmopt_plugin.state.codes import BlockCode
@@ -100,7 +100,7 @@ def _is_aligned(info: ParamInfo) -> bool:
 def _rows_per_tile(info: ParamInfo, columns: int, by_matrix: bool) -> int:
     rows = -(-math.prod(info.shard.local_shape) // columns)
     share = rows / info.shard.shape[0] if by_matrix else 0
-    tallest = chunk_shape(info).stacked(came.TALLEST if by_matrix else 1)
+    tallest = chunk_shape(info).stacked(came.TALLEST if by_matrix else 2 if info.rule.iteration else 1)
     return tiling.tile_rows(rows, columns, tallest.rows, share)
 
 
@@ -124,6 +124,7 @@ def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[s
     state_0, state_1, *_ = (*variant.formats, None, None)
     return dict(
         WEIGHT=_STORED_AS[variant.weight_dtype],
+        WORK=_STORED_AS[variant.work_dtype],
         STATE_0=_STORED_AS[state_0],
         STATE_1=_STORED_AS[state_1],
         STOCHASTIC_CODES=sum(is_set << bit for bit, is_set in enumerate(variant.stochastic_codes)),
@@ -141,7 +142,7 @@ def _stage_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) 
     if isinstance(kernel, Elementwise):
         stages = elementwise.stages(kernel, len(variant.formats), variant.small_states)
     else:
-        stages = came.stages(kernel, variant.is_coded)
+        stages = muon.STAGES if kernel == "muon" else came.stages(kernel, variant.is_coded)
     # Between sweeps only sums and small states are read, so one compilation serves all dtypes and shapes.
     between = _sweep_constants(Variant(kernel, torch.float32), ChunkShape(1, FULL_WIDTH, 0), 1)
     is_crowded = not variant.aligned or "log8" in variant.formats

@@ -49,6 +49,7 @@ class Tile(NamedTuple):
 
     weight: tl.tensor
     grad: tl.tensor
+    work: tl.tensor
     weight_layout: tl.tuple  # empty if it is contiguous; the channels and positions if it is channels_last
     grad_layout: tl.tuple
     state_0: tl.tensor
@@ -140,7 +141,7 @@ def _addresses(array: tl.tensor, c: Chunk, layout: tl.tuple) -> tl.tensor:
     else:
         channels, positions = layout
         size = channels * positions
-        behind = (c.base % size).to(tl.uint32)
+        behind = (c.base % size.to(tl.int64)).to(tl.uint32)
         index = behind + c.offset.to(tl.uint32)  # from the start of an output channel
         within = index % size
         offset = index - within + within % positions * channels + within // positions
@@ -182,10 +183,24 @@ def _random_words(t: Tile, c: Chunk) -> tl.tensor:
 
 
 @triton.jit
+def _half_of_last_place(bits: tl.tensor) -> tl.tensor:
+    """Added before the low half is dropped, it rounds to the nearest bf16, and a tie to the even one."""
+    return 0x7FFF + ((bits >> 16) & 1)
+
+
+@triton.jit
+def store_work(t: Tile, c: Chunk, values: tl.tensor) -> None:
+    if t.work.dtype.element_ty == tl.int16:
+        bits = values.to(tl.uint32, bitcast=True)
+        values = ((bits + _half_of_last_place(bits)) >> 16).to(tl.int16)
+    tl.store(t.work + c.base + c.offset, values, c.mask)
+
+
+@triton.jit
 def store_weight(t: Tile, c: Chunk, values: tl.tensor, moves: tl.tensor) -> None:
     bits = values.to(tl.uint32, bitcast=True)
     if t.weight.dtype.element_ty == tl.int16:
-        bits += tl.where(t.stochastic, _random_words(t, c) >> 16, 0x7FFF + ((bits >> 16) & 1))
+        bits += tl.where(t.stochastic, _random_words(t, c) >> 16, _half_of_last_place(bits))
         stored = tl.where(values == values, bits >> 16, 0x7FC0).to(tl.int16)
     elif t.weight.dtype.element_ty == tl.float16:
         lift = tl.where(tl.abs(values) < _FP16_SMALLEST_NORMAL, _FP16_SMALLEST_NORMAL, 0.0)

@@ -52,6 +52,7 @@ def run_stage(
     OPTION: tl.constexpr,
     SUMS: tl.constexpr,
     WEIGHT: tl.constexpr,
+    WORK: tl.constexpr,
     STATE_0: tl.constexpr,
     STATE_1: tl.constexpr,
     STOCHASTIC_CODES: tl.constexpr,
@@ -73,6 +74,7 @@ def run_stage(
     t = Tile(
         _pointer(fields, "weight", WEIGHT, VECTOR),
         _pointer(fields, "grad", WEIGHT, VECTOR),
+        _pointer(fields, "work", WORK, VECTOR),
         layout if WEIGHT_CHANNELS_LAST else (),
         layout if GRAD_CHANNELS_LAST else (),
         _pointer(fields, "state_0", STATE_0, VECTOR),

@@ -1,0 +1,180 @@
+"""Muon (Jordan et al. 2024) with normalised rows and a cautious mask, and AdamW for the other weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmopt_plugin import log
+from mmopt_plugin.algorithms.adamw import adamw
+from mmopt_plugin.backends.newton_schulz import COEFFICIENTS
+from mmopt_plugin.backends.reference.view import View, assign, is_finite
+from mmopt_plugin.backends.rule import LEAST_AGREEMENT, ROW_EPS, ROW_RATE, IterationSpec, Passes, Rule
+from mmopt_plugin.engine import validation
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
+from mmopt_plugin.state.codes import TINY
+from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.state.storage import Packing
+
+_ADAMW = {8: adamw(quantised=True), 32: adamw(quantised=False)}
+_ADAMW_BLOCK_SIZE = 256  # AdamW8bit's, whose code for the second moment needs short blocks
+_SHORTEST_SIDE = 4
+_TORCH_SCALING = "match_rms_adamw"
+
+
+class Hyperparameters(NamedTuple):
+    """Muon's own, after AdamW's under the names that its math reads."""
+
+    lr: Any
+    decay: float
+    one_minus_beta1: float
+    one_minus_beta2: float
+    eps: float
+    grad_sign: float
+    m_correction: float
+    v_correction: float
+    one_minus_momentum: float
+    look_ahead: float  # the gradient's further share in u: 1 − momentum under nesterov, and otherwise 0
+    normalize_rows: float  # 1 or 0
+    cautious: float  # 1 or 0
+
+
+def _reference(view: View, h: Hyperparameters) -> Passes:
+    def momentum() -> Tensor:
+        return torch.lerp(
+            view.read("momentum_buffer"), view.grad(), h.one_minus_momentum, out=view.temporary()
+        )
+
+    def masked_direction() -> tuple[Tensor, Tensor]:
+        mask = (view.work * view.grad()).gt_(0)
+        return view.temporary().copy_(view.work), mask
+
+    view.work.copy_(momentum().lerp_(view.grad(), h.look_ahead))
+    (squares,) = yield (view.square(view.grad()).sum(),)  # and `work` comes back as the direction
+    ok = view.ok = is_finite(squares)
+
+    across = tuple(range(1, len(view.shape)))
+    direction, mask = masked_direction()
+    row_sums = direction.square_().sum(across, True)
+    old = view.read("exp_avg_sq_row", tuple(row_sums.shape))
+    statistic = old.lerp(row_sums / math.prod(view.shape[1:]), ROW_RATE)
+    factor = statistic.sqrt().add_(ROW_EPS).reciprocal_() if h.normalize_rows else torch.ones_like(statistic)
+    terms = [row_sums.sum(), (row_sums * factor * factor).sum(), mask.sum(), view.grad().count_nonzero()]
+    del direction, mask
+    ((before, after, agreeing, nonzero),) = yield (torch.stack(terms),)
+
+    assign(old, statistic, ok)
+    view.write("momentum_buffer", momentum(), ok)
+    direction, mask = masked_direction()
+    factor.mul_((before / after.clamp_min(TINY)).sqrt())
+    if h.cautious:
+        direction.mul_(mask)
+        factor.div_((agreeing / nonzero.clamp_min(1)).clamp_min_(LEAST_AGREEMENT))
+    del mask
+    view.descend(direction.nan_to_num_(0.0, 0.0, 0.0), factor.where(ok, 0.0), h.lr, h.lr * h.decay, ok)
+
+
+def suits_muon(shape: Shape) -> bool:
+    """Not a vector, a thin matrix or a depthwise convolution, whose rows share no inputs."""
+    is_depthwise = len(shape) > 2 and shape[1] == 1
+    return len(shape) > 1 and not is_depthwise and min(shape[0], math.prod(shape[1:])) >= _SHORTEST_SIDE
+
+
+def _for_weight(shape: Shape, group: Group, state: State, role: Any = None) -> dict[str, Any]:
+    """With ``use_muon`` and ``split`` decided: by the group, the state so far, the role, and the shape."""
+    is_hidden, parts = role or (True, 1)
+    takes_muon = is_hidden and suits_muon(shape)
+    if "momentum_buffer" in state or "exp_avg" in state:
+        takes_muon = "momentum_buffer" in state
+    if group.get("use_muon") is not None:
+        takes_muon = group["use_muon"] and len(shape) > 1
+    return {**group, "use_muon": takes_muon, "split": group.get("split") or parts}
+
+
+def _as_adamw(group: Group) -> dict[str, Any]:
+    own = dict(betas=group["adamw_betas"], eps=group["adamw_eps"], amsgrad=False, maximize=False)
+    return {**group, **own, "block_size": min(group["block_size"], _ADAMW_BLOCK_SIZE)}
+
+
+def _rule(shape: Shape, group: Group, state: State) -> Rule:
+    group = _for_weight(shape, group, state)
+    if not group["use_muon"]:
+        return _ADAMW[group["optim_bits"]].rule(shape, _as_adamw(group), state)
+    if shape[0] % group["split"]:
+        raise ValueError(f"split={group['split']} does not divide the rows of a weight of shape {shape}")
+    specs = {
+        "momentum_buffer": StateSpec(shape, int8_code(shape, group) if _is_quantised(group) else None),
+        "exp_avg_sq_row": StateSpec(shape[:1], optional=True),  # torch's Muon has none
+    }
+    iteration = IterationSpec(group["split"], group["ns_steps"])
+    return Rule(
+        _reference,
+        specs,
+        ((1,), (4,)),
+        "muon",
+        ("momentum_buffer",),
+        ("exp_avg_sq_row",),
+        iteration=iteration,
+    )
+
+
+def _is_quantised(group: Group) -> bool:
+    return group["optim_bits"] == 8
+
+
+def _hyperparameters(group: Group) -> Hyperparameters:
+    share = 1 - group["momentum"]
+    own = share, share * group["nesterov"], group["normalize_rows"], group["cautious"]
+    return Hyperparameters._make((*_ADAMW[32].hyperparameters(_as_adamw(group)), *own))
+
+
+def _for_adamw_alone(convert: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    return lambda state: convert(state) if "exp_avg" in state else state
+
+
+def _import_group(group: dict[str, Any]) -> dict[str, Any]:
+    """From ``torch.optim.Muon``. Its ``eps`` only guards a division by the norm."""
+    group.pop("eps", None)
+    if (coefficients := tuple(group.pop("ns_coefficients", COEFFICIENTS))) != COEFFICIENTS:
+        raise ValueError(f"it has ns_coefficients={coefficients}, and ours are always {COEFFICIENTS}")
+    if (scaling := group.pop("adjust_lr_fn", None)) != _TORCH_SCALING:
+        log.warn(
+            f"This checkpoint of torch's Muon has adjust_lr_fn={scaling!r}, under which an lr means a much "
+            "smaller step than here. Its momentum is loaded, but lr and weight_decay stay as constructed."
+        )
+        return {key: value for key, value in group.items() if key not in ("lr", "initial_lr", "weight_decay")}
+    return group
+
+
+MUON = Algorithm(
+    "Muon",
+    _rule,
+    _hyperparameters,
+    checks={
+        "momentum": validation.beta,
+        "ns_steps": validation.size,
+        "adamw_betas": validation.tuple_of(2, validation.beta),
+        "adamw_eps": validation.non_negative,
+        "use_muon": validation.optional(validation.flag),
+        "split": validation.optional(validation.size),
+        **dict.fromkeys(("nesterov", "cautious", "normalize_rows"), validation.flag),
+    },
+    state_names=("momentum_buffer", "exp_avg_sq_row", "exp_avg", "exp_avg_sq"),
+    structure=lambda group: tuple(map(group.get, ("use_muon", "split", "ns_steps", "cautious"))),
+    for_weight=_for_weight,
+    at_step=_ADAMW[32].at_step,
+    # One round of the iteration, since each further one in bf16 spreads a last bit's difference.
+    probe_settings=dict(momentum=0.8, ns_steps=1, split=1, adamw_betas=(0.7, 0.9), adamw_eps=1e-3),
+    is_quantised=_is_quantised,
+    packing=Packing(*map(_for_adamw_alone, _ADAMW[8].packing)),
+    is_original=lambda group, state_keys: "ns_coefficients" in group,
+    import_group=_import_group,
+    export_state=_ADAMW[32].export_state,
+    export_group=lambda group: dict(
+        group, ns_coefficients=COEFFICIENTS, eps=1e-7, adjust_lr_fn=_TORCH_SCALING
+    ),
+)

@@ -1,0 +1,116 @@
+"""Muon's passes around its iteration, with their sums and states as in the CPU kernels."""
+
+import triton
+import triton.language as tl
+
+from mmopt_plugin.backends import rule
+from mmopt_plugin.backends.triton.formats import (
+    INFINITY,
+    LEAST_AGREEMENT,
+    TINY,
+    Chunk,
+    Stage,
+    Tile,
+    block_scales,
+    chunk_at,
+    chunk_of_zeros,
+    ema,
+    folded,
+    is_finite,
+    load,
+    load_grad,
+    load_state,
+    load_weight,
+    steps,
+    store_work,
+)
+from mmopt_plugin.backends.triton.last_sweep import rewrite_tile
+
+_ROW_EPS = tl.constexpr(rule.ROW_EPS)
+_ROW_RATE = tl.constexpr(rule.ROW_RATE)
+
+
+@triton.jit
+def _measure_gradient(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+    squares = folded(chunk_of_zeros(t))
+    for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
+        for start in steps(0, t.columns, t.block):
+            stop = tl.minimum(start + t.block, t.columns)
+            scales = block_scales(t, t.state_0, t.scales_0, row, start)
+            for column in steps(start, stop, t.column_lanes.shape[0]):
+                c = chunk_at(t, row, column, stop)
+                g = load_grad(t, c)
+                m = ema(load_state(t, t.state_0, c, scales), g, h.one_minus_momentum)
+                store_work(t, c, ema(m, g, h.look_ahead))
+                squares += folded(g * g)
+    tl.store(t.partial, tl.sum(squares))
+
+
+@triton.jit
+def _judge(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+    tl.store(t.outcome, tl.where(is_finite(tl.load(t.sums)), 0.0, 1.0))
+
+
+@triton.jit
+def _row_factors(h: tl.tuple, statistic: tl.tensor) -> tl.tensor:
+    return tl.where(h.normalize_rows > 0, 1 / (tl.sqrt(statistic) + _ROW_EPS), 1.0)
+
+
+@triton.jit
+def _measure_direction(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+    if tl.load(t.outcome) == 0:
+        before = tl.full(t.row_lanes.shape, 0.0, tl.float32)
+        agreeing = folded(chunk_of_zeros(t))
+        after, nonzero = before, agreeing
+        for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
+            squares = chunk_of_zeros(t)
+            for column in steps(0, t.columns, t.column_lanes.shape[0]):
+                c = chunk_at(t, row, column, t.columns)
+                d, g = load(t.work, c), load_grad(t, c)
+                squares += d * d
+                agreeing += folded(tl.where(d * g > 0, 1.0, 0.0))
+                nonzero += folded(tl.where(g != 0, 1.0, 0.0))
+            rows, row_sums = row + t.row_lanes, tl.sum(squares, axis=1)
+            old = tl.load(t.small_0 + rows, rows < t.end_row, other=0.0)
+            statistic = ema(old, row_sums / t.columns, _ROW_RATE)
+            tl.debug_barrier()
+            tl.store(t.small_0 + rows, statistic, rows < t.end_row)
+            factors = _row_factors(h, statistic)
+            before += row_sums
+            after += row_sums * factors * factors
+        tl.store(t.partial, tl.sum(before))
+        tl.store(t.partial + 1, tl.sum(after))
+        tl.store(t.partial + 2, tl.sum(agreeing))
+        tl.store(t.partial + 3, tl.sum(nonzero))
+
+
+@triton.jit
+def _weigh(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+    share = tl.maximum(tl.load(t.sums + 2) / tl.maximum(tl.load(t.sums + 3), 1.0), LEAST_AGREEMENT)
+    gain = tl.sqrt(tl.load(t.sums) / tl.maximum(tl.load(t.sums + 1), TINY))
+    tl.store(t.scratch, h.lr * gain / tl.where(h.cautious > 0, share, 1.0))
+
+
+@triton.jit
+def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, UNUSED: tl.constexpr) -> tl.tuple:
+    h, rate = context
+    d, g = load(t.work, c), load_grad(t, c)
+    m = ema(load_state(t, t.state_0, c, scales[0]), g, h.one_minus_momentum)
+    rates = rate * _row_factors(h, tl.load(t.small_0 + c.rows, c.has_row, other=1.0))
+    update = tl.where(d * g > tl.where(h.cautious > 0, 0.0, -INFINITY), d, 0.0)
+    return m, m, load_weight(t, c) * (1 - h.lr * h.decay) - rates[:, None] * update, 0.0
+
+
+@triton.jit
+def _descend(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+    if tl.load(t.outcome) == 0:
+        rewrite_tile(t, (h, tl.load(t.scratch)), _advance, False, h.lr != 0, STOCHASTIC_CODES, True)
+
+
+STAGES = [
+    Stage(_measure_gradient, False, height=2),
+    Stage(_judge, False),
+    Stage(_measure_direction, False, height=2),
+    Stage(_weigh, False),
+    Stage(_descend, False),
+]
