@@ -6,17 +6,20 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, State, describe_parameter
-from mmopt_plugin.engine.validation import checked
+from mmopt_plugin.engine.matching import matched_by_name
+from mmopt_plugin.engine.validation import checked, count, size
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import FORMAT_VERSION, scale_key
 from mmopt_plugin.state.storage import conformed
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
+_OF_THESE_WEIGHTS = ("param_names", "param_roles")  # lists with an item for each of the optimizer's weights
 
 
 def read(
@@ -25,6 +28,7 @@ def read(
     """The groups to hand to torch, and each parameter's state, sharing nothing with ``saved``."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError("it is not an optimizer's state dict, which has 'state' and 'param_groups'")
+    saved = {**saved, "param_groups": matched_by_name(saved["param_groups"], groups)}
     if mismatch := layout_mismatch(saved["param_groups"], groups):
         raise ValueError(mismatch)
     merged, states, index = [], {}, 0
@@ -37,7 +41,7 @@ def read(
             name = describe_parameter(group, position, index + position)
             try:
                 if state and "format_version" not in old:
-                    state = _cleaned(algorithm.import_state(foreign.plain_state(state)), name)
+                    state = _cleaned(_imported(algorithm, state), name)
                     if state.keys() & algorithm.own_keys:
                         state.setdefault("step", old.get("step", 0))
                 if state:
@@ -45,7 +49,7 @@ def read(
             except KeyError as error:
                 raise ValueError(f"{name}: its state lacks {error}") from error
             except ValueError as error:
-                raise ValueError(f"{name}: {error}") from error
+                raise ValueError(f"{name}: {str(error).rstrip('.')}") from error
         index += len(old_states)
     if any(map(foreign.may_be_adam, saved["param_groups"])):
         log.logger.warning(
@@ -104,10 +108,20 @@ def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[st
 
 
 def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[str, Any]:
-    merged = {**group, **settings}
+    merged = {**group, **settings, **{key: group[key] for key in _OF_THESE_WEIGHTS if key in group}}
     # A schedule may end a rounding error below zero, and that must not cost the run.
     merged.update(checked({**merged, "lr": abs(merged["lr"])}, algorithm.all_checks), lr=merged["lr"])
     return merged
+
+
+def _imported(algorithm: Algorithm, state: State) -> dict[str, Any]:
+    """Decoding multiplies and joins the saved tensors, and fails in torch's words if they don't agree."""
+    try:
+        return algorithm.import_state(foreign.plain_state(state))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (AttributeError, IndexError, RuntimeError, TypeError) as error:
+        raise ValueError(f"the parts of its state do not fit each other ({error})") from error
 
 
 def _cleaned(state: dict[str, Any], name: str) -> dict[str, Any]:
@@ -129,6 +143,9 @@ def _loaded_state(algorithm: Algorithm, state: State, param: Tensor, group: Grou
         raise ValueError(f"its state lacks {sorted(missing)}")
     if unused := state.keys() - {"step", "block_size", *specs, *map(scale_key, specs), *others}:
         raise ValueError(f"its state has {sorted(unused)}, which a weight of this shape does not use")
+    for key, check in (("step", count), ("block_size", size)):
+        if key in state:
+            check(key, foreign.plain_number(state[key]))
     present = {name: spec for name, spec in specs.items() if name in state}
     return {**conformed(state, present, param, algorithm.packing, copy=True), **others}
 

@@ -48,6 +48,11 @@ def plain_group(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _UNREAD_SETTINGS}
 
 
+def plain_number(value: Any) -> Any:
+    """torch keeps its step counts in tensors, and allows them for the betas."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
 def plain_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """With bitsandbytes' two numbered states decoded, under torch's names for Adam's."""
     plain = {key: value for key, value in _unnested(state).items() if value is not None}
@@ -69,5 +74,7 @@ def _pop_bnb_state(state: dict[str, Any], number: int) -> Tensor:
         return values
     code_book, scales = state.pop(f"qmap{number}"), state.pop(f"absmax{number}")
     block = 256 if len(scales) == -(-values.numel() // 256) else 2048  # by bitsandbytes' version
+    if len(scales) != -(-values.numel() // block):
+        raise ValueError(f"its state 'absmax{number}' has {len(scales)} scales for {values.numel()} elements")
     per_element = scales.repeat_interleave(block)[: values.numel()].view(values.shape)
     return code_book[values.long()] * per_element

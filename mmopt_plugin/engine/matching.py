@@ -1,0 +1,62 @@
+"""Pairs a checkpoint's parameters with an optimizer's by their names, where both sides have names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from mmopt_plugin.engine.algorithm import Group
+
+# DDP, torch.compile and activation checkpointing put these into the names of the same weights.
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_PER_PARAMETER = ("params", "param_names")
+
+
+def matched_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
+    """The saved groups, each with its parameters in the optimizer's order. Differing names raise."""
+    if len(saved_groups) != len(groups):
+        return list(saved_groups)
+    numbers = {
+        group["name"]: number for number, group in enumerate(groups) if isinstance(group.get("name"), str)
+    }
+    for number, (old, group) in enumerate(zip(saved_groups, groups, strict=True)):
+        if isinstance(name := old.get("name"), str) and name != group.get("name") and name in numbers:
+            raise ValueError(
+                f"its group {number} is {name!r}, which is the optimizer's group {numbers[name]}. "
+                "Put the groups, or the model's layers, in their earlier order"
+            )
+    return [_matched(*pair, number) for number, pair in enumerate(zip(saved_groups, groups, strict=True))]
+
+
+def _matched(old: Group, group: Group, number: int) -> Group:
+    # torch.distributed.checkpoint has names as keys. It orders those itself, but not the param_names.
+    has_named_keys = all(isinstance(key, str) for key in old["params"])
+    saved = _labels(old["params"] if has_named_keys else old.get("param_names", ()))
+    wanted = _labels(group.get("param_names", ()))
+    if (len(saved), len(wanted)) != (len(old["params"]), len(group["params"])):
+        return old
+    if saved.keys() == wanted.keys():
+        lists = [key for key in _PER_PARAMETER if len(old.get(key, ())) == len(saved)]
+        return {**old, **{key: [old[key][saved[label]] for label in wanted] for key in lists}}
+    if has_named_keys:
+        return old
+    differences = (
+        f"{whose} has {names[0]!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
+        for whose, one, other in (("the checkpoint", saved, wanted), ("the optimizer", wanted, saved))
+        if (names := [name for name, repeat in one if (name, repeat) not in other])
+    )
+    raise ValueError(
+        f"in group {number}, only {', and only '.join(differences)}. If these weights were merely renamed, "
+        "delete 'param_names' from the checkpoint's groups, and the state is loaded by position"
+    )
+
+
+def _labels(names: Iterable[str]) -> dict[tuple[str, int], int]:
+    """The position of each name. Two models in one optimizer may repeat a name, so repeats are counted."""
+    seen: Counter[str] = Counter()
+    positions = {}
+    for position, name in enumerate(names):
+        bare = ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+        positions[bare, seen[bare]] = position
+        seen[bare] += 1
+    return positions
