@@ -120,6 +120,8 @@ def _shares(optimizer: Optimizer, params: Sequence[Tensor], device: torch.device
             state[SHARE] = torch.full(
                 (1,), param.numel() / elements, dtype=torch.float32, device=param.device
             )
+    for param, state in zip(params, states, strict=True):  # the model may have moved since a load
+        state[SHARE] = state[SHARE].to(param.device)
     return torch.cat([state[SHARE].to(device) for state in states])
 
 

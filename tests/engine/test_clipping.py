@@ -132,10 +132,16 @@ def test_a_resume_is_exact(way, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_host_never_waits():
+@pytest.mark.parametrize("resumed_on_the_cpu", [False, True])
+def test_the_host_never_waits(resumed_on_the_cpu):
     shapes = [(9, 40), (7,)]
     params, grads = weights(shapes, device="cuda"), [grad.cuda() for grad in gradients(0, shapes)]
     handle = step_in_backward(optimizer := Lion(params), max_grad_norm=0.1)
+    if resumed_on_the_cpu:  # as in Sana's and PixArt's scripts, which move the model after they load
+        backward(params, grads)
+        optimizer.step()
+        for state in optimizer.state.values():
+            state.update({key: value.cpu() for key, value in state.items() if torch.is_tensor(value)})
     try:
         for mode in ("default", "error", "error"):  # the kernels check themselves in the first step
             torch.cuda.set_sync_debug_mode(mode)
