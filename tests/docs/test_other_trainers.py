@@ -1,4 +1,4 @@
-"""The code in docs/other-trainers.md, on the real Hugging Face Trainer, peft and Lightning."""
+"""The code in docs/other-trainers.md, on the real accelerate, Hugging Face Trainer, peft and Lightning."""
 
 import copy
 
@@ -93,6 +93,34 @@ def test_the_hugging_face_trainer_gets_the_same_bits_in_backward_and_is_told_of_
 def test_the_hugging_face_trainers_default_clipping_moves_into_backward():
     (trainer := hugging_face(language_model(), in_backward=True)).train()
     assert all("grad_norm_share" in state for state in trainer.optimizer.state.values())
+
+
+def test_the_hugging_face_trainers_weight_decay_overrides_the_dicts():
+    trainer = hugging_face(language_model())
+    trainer.optimizer_cls_and_kwargs[1]["weight_decay"] = 0.5
+    assert [group["weight_decay"] for group in trainer.create_optimizer().param_groups] == [0.01, 0]
+
+
+def test_the_hugging_face_trainer_goes_back_to_its_own_adamw():
+    ours, theirs = language_model(torch.float32), language_model(torch.float32)
+    (trainer := hugging_face(ours)).train()
+    checkpoint = f"run/checkpoint-{STEPS // 2}"
+    halfway = type(ours).from_pretrained(checkpoint)
+    exec(example("hugging-face-going-back"), dict(trainer=hugging_face(theirs), checkpoint=checkpoint))
+    type(trainer)(model=theirs, args=trainer.args, train_dataset=sentences()).train(checkpoint)
+
+    halfway, ours, theirs = (nn.utils.parameters_to_vector(m.parameters()) for m in (halfway, ours, theirs))
+    assert (ours - theirs).norm() < 0.05 * (ours - halfway).norm()
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+def test_accelerate_steps_in_backward(accumulation_steps):
+    batches = DataLoader(sentences(), batch_size=12)
+    names = dict(model=language_model(torch.float32), batches=batches, accumulation_steps=accumulation_steps)
+    exec(example("accelerate"), names)
+    assert {state["step"] for state in names["optimizer"].state.values()} == {4 // accumulation_steps}
+    assert names["model"].training and names["handle"].grad_norm > 0
+    assert loss_of(names["model"]) < loss_of(language_model())
 
 
 def with_lora(plus):
