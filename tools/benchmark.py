@@ -20,11 +20,13 @@ from tools.model_shapes import MODELS
 
 MAIN = ["CautiousCAME", "CAME8BitWrapper", "AdamW", "Lion"]
 CODED = ["CautiousCAME", "CAME8BitWrapper", "AdamW8bit"]
+WITHOUT_PRODUCTS = [name for name in OPTIMIZERS if "Muon" not in name]  # it has a subcommand of its own
 TIMED = "set rounds threads"
 # Each subcommand's function, the optimizers that it takes by default, and its other options.
 COMMANDS = {
-    "speed": (speed.against_adamw, list(OPTIMIZERS), f"{TIMED} device models blocks no-peers"),
+    "speed": (speed.against_adamw, WITHOUT_PRODUCTS, f"{TIMED} device models blocks no-peers"),
     "channels-last": (speed.channels_last, [*MAIN, "AdamW8bit"], f"{TIMED} device"),
+    "muon": (speed.against_torchs_muon, None, f"{TIMED} device models blocks"),
     "scaling": (speed.scaling, MAIN, TIMED),
     "backward": (host.in_backward, MAIN, f"{TIMED} device max-grad-norm"),
     "tiny": (host.tiny_tensors, MAIN, f"{TIMED} device"),

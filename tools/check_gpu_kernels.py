@@ -28,6 +28,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mmopt_plugin.backends import newton_schulz
 from mmopt_plugin.backends.triton import batch
 from mmopt_plugin.backends.triton.tiling import MOST_REGISTERS
 from mmopt_plugin.engine import engine
@@ -40,6 +41,7 @@ SWEEP = re.compile("_(measure|update|descend)")
 ROWS = (2048, 4, 16, 64)
 CODED_ROWS = (*ROWS, 4096)
 TWO_CODED_ROWS = (256, 4, 16, 64, 4096)
+MUON_ROWS = (2048, 8, 16, 64)  # a thinner matrix takes AdamW
 FLAT = (2048,)
 VECTOR = (None,)
 CODED = {"min_8bit_size": 0}
@@ -50,7 +52,10 @@ CASES: dict[str, tuple[str, dict[str, Any], tuple[int | None, ...]]] = {
     "came-unfactored": ("CAMEWrapper", {}, VECTOR),
     "cautious-came": ("CautiousCAME", {"optim_bits": 32}, ROWS),
     "cautious-came-8bit": ("CautiousCAME", CODED, CODED_ROWS),
+    "cautious-came-4bit": ("CautiousCAME", {**CODED, "optim_bits": 4}, (128, 4, 16)),
     "cautious-came-unfactored": ("CautiousCAME", {}, VECTOR),
+    "muon": ("CautiousMuon", {"optim_bits": 32}, MUON_ROWS),
+    "muon-8bit": ("CautiousMuon", CODED, (*MUON_ROWS, 4096)),
     "adamw": ("AdamW", {}, FLAT),
     "adamw-8bit": ("AdamW8bit", CODED, TWO_CODED_ROWS),
     "cautious-adamw": ("AdamW", {"cautious": True}, FLAT),
@@ -120,6 +125,7 @@ def compile_step(variant: Variant) -> list[tuple[str, Any]]:
 
     triton.runtime.driver.set_active(TargetOnlyDriver(variant.target))
     batch.launch, batch.runs_on = compile_only, lambda device: True
+    newton_schulz.product_dtype = lambda device: torch.bfloat16  # as on all three targets
     engine.verified_backend = lambda algorithm, info, group: ("triton", None)  # that check must launch
     OPTIMIZERS[name]([param], lr=0.1, backend="triton", **settings).step()  # type: ignore[call-arg]
     return kernels
@@ -141,11 +147,17 @@ def resources(kernel: Any) -> tuple[int, int]:
     return int(fields["REG"]), int(fields["STACK"]) + int(fields["LOCAL"])
 
 
-def narrow_accesses(ttgir: str) -> Iterator[str]:
+def narrow_accesses(ttgir: str, is_4bit: bool) -> Iterator[str]:
     """Loads and stores of whole chunks whose layout gives a thread fewer than four adjacent elements."""
     widths = dict(re.findall(r"(#blocked\d*) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ttgir))
-    accesses = re.findall(r"tt\.(load|store) .*: tensor<\d+x\d+x!tt\.ptr<(\w+)>, (#blocked\d*)>", ttgir)
-    return (f"{kind} of {dtype}" for kind, dtype, layout in accesses if int(widths[layout]) < 4)
+    accesses = re.findall(r"tt\.(load|store) .*: tensor<\d+x(\d+)x!tt\.ptr<(\w+)>, (#blocked\d*)>", ttgir)
+    chunk_width = max((int(columns) for _, columns, _, _ in accesses), default=0)
+    for kind, columns, dtype, layout in accesses:
+        elements = int(widths[layout]) * (
+            chunk_width // int(columns) if is_4bit else 1
+        )  # a word holds four codes
+        if elements < 4:
+            yield f"{kind} of {dtype}"
 
 
 def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
@@ -157,7 +169,8 @@ def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
     if re.search(r"\b(atom|red)\.|_atomic_", code):
         yield "uses an atomic"
     if variant.layout == "aligned" and SWEEP.match(label):
-        yield from (f"has a narrow {access}" for access in narrow_accesses(kernel.asm["ttgir"]))
+        is_4bit = variant.case.endswith("4bit")
+        yield from (f"has a narrow {access}" for access in narrow_accesses(kernel.asm["ttgir"], is_4bit))
         wide = (
             r"ld\.global\.v4\.b32|load_dwordx4"
             if variant.dtype == "fp32"
@@ -165,7 +178,9 @@ def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
         )
         if not re.search(wide, code):
             yield "has no vector load"
-        if re.search(r"ld\.global\.b(8|16)\b|load_[us](byte|short)", code):
+        # A thread's four 4-bit codes are half a word.
+        narrow = r"ld\.global\.b8\b|load_[us]byte" + r"|ld\.global\.b16\b|load_[us]short" * (not is_4bit)
+        if re.search(narrow, code):
             yield "loads single bytes or halves"
 
 

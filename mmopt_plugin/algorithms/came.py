@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +14,7 @@ from mmopt_plugin.backends.reference.view import View, assign, in_fp32, is_finit
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Passes, Rule
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
-from mmopt_plugin.state.codes import TINY
+from mmopt_plugin.state.codes import TINY, Code, Int4Code
 from mmopt_plugin.state.sharding import Shard, whole
 from mmopt_plugin.state.spec import Shape, StateSpec, arithmetic_dtype
 
@@ -23,6 +22,8 @@ from mmopt_plugin.state.spec import Shape, StateSpec, arithmetic_dtype
 Layout = Literal["unfactored", "matrix", "stack"]
 FACTORINGS = ("matrix", "trailing", "rows")
 _FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col")
+_INT4_BLOCK_SIZE = 128  # 15 levels cannot span the values of a longer one
+_check_bits = validation.number(lambda x: x in (4, 8, 32), "4, 8 or 32", whole=True)
 check_eps = validation.tuple_of(2, validation.non_negative)
 
 
@@ -37,6 +38,7 @@ class Hyperparameters(NamedTuple):
     eps1: float
     eps2: float
     clip_threshold: float
+    step_limit: float  # inf for none
     corrected: float  # 1 or 0
     m_correction: float = 1.0  # the bias corrections: 1 / c1, sqrt(c2) and sqrt(c3)
     v_correction: float = 1.0
@@ -67,6 +69,15 @@ def _agreeing_share(counts: Tensor) -> Tensor:
     return (counts[0] / counts[1].clamp_min(1)).clamp_min_(LEAST_AGREEMENT)
 
 
+def _descend(
+    view: View, h: Hyperparameters, direction: Tensor, factor: Tensor, ok: Tensor, gain: float
+) -> None:
+    if h.step_limit < math.inf:
+        most = h.step_limit / gain
+        direction, factor = torch.mul(direction, factor, out=view.temporary()).clamp_(-most, most), ok
+    view.descend(direction, factor, h.lr, h.lr * h.decay + h.fixed_decay, ok, gain)
+
+
 def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bool) -> Passes:
     def moments() -> tuple[Tensor, Tensor, Tensor]:
         square = view.square(_gradient(view, h))
@@ -90,7 +101,7 @@ def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bo
     if cautious:
         (counts,) = yield (_agreement(m, _gradient(view, h))[1],)
         m, factor = _agreement(m, _gradient(view, h))[0].mul_(m), ok / _agreeing_share(counts)
-    view.descend(m, factor, h.lr, h.lr * h.decay + h.fixed_decay, ok, h.m_correction)
+    _descend(view, h, m, factor, ok, h.m_correction)
 
 
 def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, cautious: bool) -> Passes:
@@ -168,8 +179,7 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
         confidence.div_(_agreeing_share(counts[0]))
     del m
     view.pause()  # frees a decoded momentum before the weight is widened
-    gain = h.m_correction * h.residual_correction / math.sqrt(rows)
-    view.descend(direction, confidence, h.lr, h.lr * h.decay + h.fixed_decay, ok, gain)
+    _descend(view, h, direction, confidence, ok, h.m_correction * h.residual_correction / math.sqrt(rows))
 
 
 def layout_of(shape: Shape, factoring: str) -> Layout:
@@ -190,11 +200,19 @@ def stored_layout(shape: Shape, state: State) -> Layout | None:
     return layout if any(layout == layout_of(shape, factoring) for factoring in FACTORINGS) else None
 
 
-def _rule(shape: Shape, group: Group, state: State, *, is_quantised: Callable[[Group], bool]) -> Rule:
+def _momentum_code(shape: Shape, group: Group, bits: int) -> Code | None:
+    if bits == 32 or math.prod(shape) <= group["min_8bit_size"]:
+        return None
+    if bits == 8:
+        return int8_code(shape, group)
+    return Int4Code(max(min(group["block_size"], _INT4_BLOCK_SIZE) // 2 * 2, 2), shape[1:])
+
+
+def _rule(shape: Shape, group: Group, state: State, *, bits: int | None) -> Rule:
     layout = stored_layout(shape, state) or layout_of(shape, group["factoring"])
     ams_bound, cautious = group.get("ams_bound", False), group.get("cautious", False)
-    quantised = is_quantised(group) and layout != "unfactored" and math.prod(shape) > group["min_8bit_size"]
-    specs = {"exp_avg": StateSpec(shape, int8_code(shape, group) if quantised else None)}
+    code = None if layout == "unfactored" else _momentum_code(shape, group, bits or group["optim_bits"])
+    specs = {"exp_avg": StateSpec(shape, code)}
     counts = (2,) * cautious
     sums: tuple[tuple[int, ...], ...] = ((1,), counts) if cautious else ((1,),)
     if layout == "unfactored":
@@ -243,6 +261,7 @@ def _hyperparameters(group: Group) -> Hyperparameters:
         eps1,
         eps2,
         group["clip_threshold"],
+        group.get("step_limit") or math.inf,
         corrected,
     )
 
@@ -313,11 +332,12 @@ def _export_group(group: Group) -> dict[str, Any]:
     return {"block_size": 2048, "min_8bit_size": 16384, **group, "eps": eps}
 
 
-def came(is_quantised: Callable[[Group], bool]) -> Algorithm:
+def came(bits: int | None) -> Algorithm:
+    """With the momentum in this many bits, or if None in each group's ``optim_bits``."""
     flags = "weight_decouple", "fixed_decay", "ams_bound", "bias_correction", "cautious"
     return Algorithm(
         "CAME",
-        partial(_rule, is_quantised=is_quantised),
+        partial(_rule, bits=bits),
         _hyperparameters,
         checks={
             "betas": validation.tuple_of(3, validation.beta),
@@ -326,7 +346,9 @@ def came(is_quantised: Callable[[Group], bool]) -> Algorithm:
             "eps2": validation.non_negative,
             "clip_threshold": validation.positive,
             "factoring": validation.one_of(*FACTORINGS),
+            "step_limit": validation.optional(validation.positive),
             **dict.fromkeys(flags, validation.flag),
+            **({} if bits else {"optim_bits": _check_bits}),
         },
         state_names=("exp_avg", "exp_avg_sq", "max_exp_avg_sq", *_FACTORS),
         structure=lambda group: tuple(
@@ -334,8 +356,8 @@ def came(is_quantised: Callable[[Group], bool]) -> Algorithm:
         ),
         at_step=_at_step,
         probe_settings=dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0),
-        is_quantised=is_quantised,
-        modes=dict(bias_correction=_correction_factor, cautious=None),
+        is_quantised=lambda group: (bits or group["optim_bits"]) < 32,
+        modes=dict(bias_correction=_correction_factor, cautious=None, step_limit=None),
         explain_size=_explain_size,
         is_original=_is_original,
         import_state=_import_state,

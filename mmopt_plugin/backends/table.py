@@ -34,7 +34,7 @@ FIELDS = (
     # For channels_last: the size of dimension 1, and of all those behind it.
     *("channels", "positions"),
     # Rounding. `scale_eps` holds the bits of an fp32.
-    *("stochastic", "rounding_key", "first_element", "counter", "scale_eps"),
+    *("stochastic", "rounding_key", "first_element", "counter", "step", "scale_eps"),
 )
 ROW = np.dtype([(name, np.int64) for name in FIELDS])
 
@@ -136,7 +136,7 @@ def tiles_of(table: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def refresh(table: np.ndarray, variant: Variant, inputs: Inputs) -> None:
     """Fill in what changes from step to step."""
-    table["grad"] = inputs.grad_addresses
+    table["grad"], table["step"] = inputs.grad_addresses, inputs.steps
     if inputs.work:
         table["work"] = list(map(Tensor.data_ptr, inputs.work))
     if variant.weight_dtype != torch.float32 or any(variant.stochastic_codes):

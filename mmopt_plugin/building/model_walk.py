@@ -41,6 +41,7 @@ class ModelParam:
     local_name: str
     module: nn.Module
     parent: nn.Module | None
+    is_embedding: bool  # also where a head that is tied to it comes first
 
     @property
     def name(self) -> str:
@@ -84,9 +85,11 @@ def unwrap(module: nn.Module) -> nn.Module:
 def locate_parameters(model: nn.Module) -> list[ModelParam]:
     """In the model's order; a tied weight once, under its first name."""
     found: dict[int, ModelParam] = {}
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     for path, module, parent in walk(model):
         for local_name, parameter in module.named_parameters(recurse=False):
-            found.setdefault(id(parameter), ModelParam(parameter, path, local_name, module, parent))
+            param = ModelParam(parameter, path, local_name, module, parent, id(parameter) in tables)
+            found.setdefault(id(parameter), param)
     return list(found.values())
 
 

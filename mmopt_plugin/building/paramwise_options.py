@@ -23,7 +23,7 @@ MULTIPLIERS = (
 )
 # mmengine needs bypass_duplicate for tied weights; here they are always included once.
 _MMENGINE_OPTIONS = (*MULTIPLIERS, "custom_keys", "bypass_duplicate")
-_OWN_OPTIONS = ("rules", "layer_decay_rate", "layer_blocks", "lars_exclude", "keep_frozen")
+_OWN_OPTIONS = ("rules", "embeddings", "layer_decay_rate", "layer_blocks", "lars_exclude", "keep_frozen")
 # Read by mmdet's and mmseg's own constructors. To pass over these would drop a layer decay, say.
 _PROJECTS_OPTIONS = ("decay_rate", "decay_type", "num_layers", "force_default_settings")
 _LARS_KINDS = ("norm", "bias")
@@ -61,6 +61,7 @@ class Options:
 
     multipliers: dict[str, float]
     custom_keys: list[CustomKey]
+    embeddings: CustomKey | None  # for the weights of all embedding layers, whatever their names
     rules: str | None
     layer_decay_rate: float | None
     layer_blocks: list[str]
@@ -88,7 +89,13 @@ def read_options(paramwise_cfg: Any, read_arguments: ReadArguments) -> Options:
             for name in MULTIPLIERS
             if given.get(name) is not None
         },
-        custom_keys=[_read_custom_key(*item, read_arguments, is_lenient) for item in entries.items()],
+        custom_keys=[
+            _read_entry(f"paramwise_cfg.custom_keys[{key!r}]", key, entry, read_arguments, is_lenient)
+            for key, entry in entries.items()
+        ],
+        embeddings=None
+        if given.get("embeddings") is None
+        else _read_entry("paramwise_cfg.embeddings", "", given["embeddings"], read_arguments, is_lenient),
         rules=rules,
         layer_decay_rate=rate,
         layer_blocks=blocks,
@@ -165,8 +172,9 @@ def _as_names(where: str, value: Any) -> list[str]:
     return [] if value is None else [name.strip() for name in as_texts(where, value)]
 
 
-def _read_custom_key(key: Any, entry: Any, read_arguments: ReadArguments, is_lenient: bool) -> CustomKey:
-    where = f"paramwise_cfg.custom_keys[{key!r}]"
+def _read_entry(
+    where: str, key: Any, entry: Any, read_arguments: ReadArguments, is_lenient: bool
+) -> CustomKey:
     module_path, substring = key if isinstance(key, tuple) and len(key) == 2 else (None, key)
     if not isinstance(substring, str) or not isinstance(module_path, str | None):
         raise ConfigError(f"{where}: a key must be a string, in quotes, or a (module path, substring) pair.")

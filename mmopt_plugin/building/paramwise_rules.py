@@ -74,6 +74,8 @@ class Rules:
         for custom in self.custom_keys:
             if not any(map(custom.matches, parameters)):
                 log.warn(f"paramwise_cfg.custom_keys: {custom.key!r} matches no parameter.")
+        if self.options.embeddings and not any(param.is_embedding for param in parameters):
+            log.warn("paramwise_cfg.embeddings matches no parameter: the model has no nn.Embedding.")
         return assignments
 
     def _assign(
@@ -88,7 +90,7 @@ class Rules:
             self._multiply(assignment, "lr", *lr_scales[id(param.parameter)])
         for custom in self.custom_keys:
             if custom.matches(param):
-                self._apply_custom_key(assignment, custom)
+                self._apply_entry(assignment, custom, f"custom_keys[{custom.key!r}]")
         return assignment
 
     def _assign_as_mmengine(self, param: ModelParam) -> ParamSettings:
@@ -104,7 +106,7 @@ class Rules:
             in_offset=isinstance(param.parent, deformable),
         )
         if custom:
-            self._apply_custom_key(assignment, custom)
+            self._apply_entry(assignment, custom, f"custom_keys[{custom.key!r}]")
         return assignment
 
     def _by_type(
@@ -125,6 +127,8 @@ class Rules:
         for field, applies in (("lr", lr_rules), ("weight_decay", decay_rules)):
             if rule := next((rule for rule in applies if applies[rule] and rule in multipliers), None):
                 self._multiply(assignment, field, multipliers[rule], rule)
+        if param.is_embedding and self.options.embeddings:
+            self._apply_entry(assignment, self.options.embeddings, "embeddings")
         if any(_is_of_kind(param, kind) for kind in self.options.lars_exclude):
             assignment.settings["lars_exclude"], assignment.reasons["lars_exclude"] = True, "its type"
         return assignment
@@ -142,8 +146,7 @@ class Rules:
                 log.warn(f"{scale.where}: {scale.word!r} matches no parameter.")
         return chosen
 
-    def _apply_custom_key(self, assignment: ParamSettings, custom: CustomKey) -> None:
-        reason = f"custom_keys[{custom.key!r}]"
+    def _apply_entry(self, assignment: ParamSettings, custom: CustomKey, reason: str) -> None:
         for field, multiplier in custom.multipliers.items():
             self._multiply(assignment, field, multiplier, reason)
         assignment.settings.update(custom.values)

@@ -50,7 +50,7 @@ class Algorithm:
         is_quantised: whether a group has asked for quantised state.
         explain_size: why a weight's state is large, and the cure, if one of its own settings is the cause.
         needs_whole_tensors: whether flattened weights would make it another optimizer for a group.
-        modes: flags that come from the constructor on loading, and are in a group only while they are on.
+        modes: settings that come from the constructor on loading, and are in a group only while they are on.
             Each has the factor by which it changes the next step's size, given a group and a step count.
         is_original: whether the original saved this group, given all keys of the state. torch's and
             bitsandbytes' optimizers are recognised without it.
@@ -101,7 +101,7 @@ class Algorithm:
     def saved_modes(self, old: Group) -> dict[str, bool]:
         """By a checkpoint's label, or by its keys where a wrapper such as ZeRO wrote the groups."""
         labelled = str(old.get("algorithm")).split("+")
-        return {mode: mode in labelled or old.get(mode) is True for mode in self.modes}
+        return {mode: mode in labelled or bool(old.get(mode)) for mode in self.modes}
 
 
 def int8_code(shape: Shape, group: Group, *, stochastic: bool = False) -> Int8Code | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.backends.param_info import ParamInfo
+from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State
 from mmopt_plugin.engine.history import History
 
@@ -78,7 +79,10 @@ def announce_new_modes(
         step = max((states.get(param, {}).get("step", 0) for param in group["params"]), default=0)
         for mode in algorithm.modes:
             if step and mode not in changes and (is_on := bool(new.get(mode))) != bool(old.get(mode)):
-                changes[mode] = f"The run had {mode}={not is_on}, and continues with {mode}={is_on}"
+                value = new.get(mode, False if algorithm.checks[mode] is validation.flag else None)
+                changes[mode] = (
+                    f"The run had {mode} {'off' if is_on else 'on'}, and continues with {mode}={value}"
+                )
                 if step_size_factor := algorithm.modes[mode]:
                     factor = step_size_factor(group, step) ** (1 if is_on else -1)
                     changes[mode] += (

@@ -43,7 +43,7 @@ class FusedOptimizer(Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
         self._engine = Engine(self._algorithm, type(self).__name__, history or History())
         for mode in self._algorithm.modes:
-            if not validation.flag(mode, defaults[mode]):
+            if not self._algorithm.checks[mode](mode, defaults[mode]):
                 del defaults[mode]
         defaults.update(self._checked(defaults))
 

@@ -26,12 +26,14 @@ _ARGUMENTS = dict(
     "such tensor as dimension 0 by the rest.",
     bias_correction="divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits CAME.",
     cautious="move only the elements whose momentum agrees in sign with their gradient, and those further.",
+    step_limit="no element moves by more than this many times the lr in one step, decay aside. Set 1 to "
+    "fine-tune: elements whose gradients are steady would otherwise move by hundreds of times the lr.",
 )
 _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 
 
 class _CAME(FusedOptimizer):
-    _algorithm = came(is_quantised=lambda group: False)
+    _algorithm = came(bits=32)
 
     def _respell(self, settings: Group) -> dict[str, Any]:
         respelt = dict(settings)
@@ -108,6 +110,7 @@ class CAMEWrapper(_CAME):
         factoring: str = "matrix",
         bias_correction: bool = False,
         cautious: bool = False,
+        step_limit: float | None = None,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -119,7 +122,7 @@ class CAMEWrapper(_CAME):
 class CAME8BitWrapper(_CAME):
     """:class:`CAMEWrapper` with the momentum of large factored tensors in 8 bits: 1 byte per parameter."""
 
-    _algorithm = came(is_quantised=lambda group: True)
+    _algorithm = came(bits=8)
 
     def __init__(
         self,
@@ -135,6 +138,7 @@ class CAME8BitWrapper(_CAME):
         factoring: str = "matrix",
         bias_correction: bool = False,
         cautious: bool = False,
+        step_limit: float | None = None,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -171,6 +175,7 @@ class CAME(_CAME):
         factoring: str = "trailing",
         bias_correction: bool = False,
         cautious: bool = False,
+        step_limit: float | None = None,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -180,7 +185,12 @@ class CAME(_CAME):
         super().__init__(params, arguments(locals(), "eps"))
 
 
-@documented("lr=1e-3", **_ARGUMENTS, optim_bits="8 stores the momentum of large factored tensors in 8 bits.")
+@documented(
+    "lr=1e-3",
+    **_ARGUMENTS,
+    optim_bits="4, 8 or 32, for the momentum of large factored tensors.",
+    block_size="at most this many consecutive elements of a row share one scale; in 4 bits, 128 at most.",
+)
 class CautiousCAME(_CAME):
     """CAME with bias correction and a cautious mask, in 1 byte per parameter. It takes AdamW's lr.
 
@@ -194,7 +204,7 @@ class CautiousCAME(_CAME):
     The mask is from Liang et al. 2024, *Cautious Optimizers* (arXiv 2411.16085).
     """
 
-    _algorithm = came(is_quantised=lambda group: group["optim_bits"] == 8)
+    _algorithm = came(bits=None)
 
     def __init__(
         self,
@@ -211,6 +221,7 @@ class CautiousCAME(_CAME):
         factoring: str = "rows",
         bias_correction: bool = True,
         cautious: bool = True,
+        step_limit: float | None = None,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,

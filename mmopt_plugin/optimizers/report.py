@@ -60,6 +60,8 @@ def _twin_bytes(optimizer: Optimizer, param: Tensor, group: dict[str, Any], devi
     twin.__dict__.update({key: value for key, value in vars(optimizer).items() if key != "step"})
     twin.param_groups, twin.state = [{**group, **unfused, "params": [twin_param]}], defaultdict(dict)
     twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    if hasattr(twin, "train"):  # a schedule-free optimizer refuses to step otherwise
+        twin.train()
     twin.step()
     return _tensor_bytes(dict(twin.state))
 

@@ -12,9 +12,16 @@ from torch import Tensor
 
 TINY = torch.finfo(torch.float32).tiny
 TOP_CODE = 127
+TOP_NIBBLE = 7
 TOP_HALF = 65503.0
 LOG_STEPS = 254  # between the codes 1 and 255
 LOG_RANGE = 20 << 23  # twenty octaves, as a difference of fp32 bit patterns
+DITHER_STRIDE, DITHER_PERIOD = 2531, 4096  # their ratio is near the golden one, which spreads values evenly
+
+
+def dither(step: int) -> float:
+    """A fraction that covers (0, 1) evenly over the steps. Added before truncating, it has no bias."""
+    return (step * DITHER_STRIDE % DITHER_PERIOD + 0.5) / DITHER_PERIOD
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -42,11 +49,34 @@ def _floats(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
+def _scale_shape(shape: Sequence[int], block_size: int) -> tuple[int, ...]:
+    return shape[0], -(-math.prod(shape[1:]) // block_size)
+
+
+def _shares_of_peaks(values: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """Each magnitude over the largest in its block, and those largest ones."""
+    shares = values.abs().float().contiguous()
+    scales = shares.new_empty(_scale_shape(values.shape, block_size))
+    for block, scale in _blocks(block_size, [shares], scales):
+        peak = scale.copy_(block.amax(-1, keepdim=True))
+        block.mul_(peak.reciprocal().masked_fill_(peak < TINY, 0.0))
+    return shares, scales
+
+
+def _scaled(values: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    for block, scale in _blocks(block_size, [values], scales):
+        block.mul_(scale)
+    return values
+
+
 @dataclass(frozen=True)
 class Int8Code:
     """``value = scale · code · |code| / 127²``, where ``scale`` is the block's largest magnitude.
 
     Squaring spends the codes on small values, where most of a momentum's entries lie.
+
+    Rounding to the nearest code would hold a decaying momentum on a small code for good. So an element
+    whose gradient is 0 is rounded by the step's ``dither``, and reaches 0.
     """
 
     block_size: int
@@ -55,18 +85,17 @@ class Int8Code:
     dtype: ClassVar[torch.dtype] = torch.int8
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return shape[0], -(-math.prod(shape[1:]) // self.block_size)
+        return _scale_shape(shape, self.block_size)
 
-    def encode(self, values: Tensor, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def encode(
+        self, values: Tensor, words: Tensor | None = None, *, idle: Tensor | None = None, step: int = 0
+    ) -> tuple[Tensor, Tensor]:
         """Codes and scales: rounded to the nearest code, or without bias if random ``words`` are given."""
-        level = values.abs().float().contiguous()
-        scales = level.new_empty(self.scale_shape(values.shape))
-        for block, scale in _blocks(self.block_size, [level], scales):
-            peak = scale.copy_(block.amax(-1, keepdim=True))
-            block.mul_(peak.reciprocal().masked_fill_(peak < TINY, 0.0))
+        level, scales = _shares_of_peaks(values, self.block_size)
         level.mul_(TOP_CODE**2)
         if words is None:
             codes = level.sqrt_().add_(0.5)
+            codes = codes if idle is None else codes.add_(idle, alpha=dither(step) - 0.5)
         else:
             below = level.sqrt().floor_()
             rises = level.sub_(below * below).gt_(_fractions(words).mul_(2 * below + 1))
@@ -75,10 +104,38 @@ class Int8Code:
 
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         values = _floats(codes)
-        values.mul_(values.abs()).mul_(1 / TOP_CODE**2)
-        for block, scale in _blocks(self.block_size, [values], scales):
-            block.mul_(scale)
-        return values
+        return _scaled(values.mul_(values.abs()).mul_(1 / TOP_CODE**2), scales, self.block_size)
+
+
+@dataclass(frozen=True)
+class Int4Code:
+    """``value = scale · code / 7``, rounded stochastically, with two codes of a row in each byte.
+
+    A code is four bits in two's complement, and the low ones come first. Each row starts on a new byte, and
+    so does each block, since ``block_size`` is even.
+    """
+
+    block_size: int
+    row_shape: tuple[int, ...]  # the bytes do not tell it
+    stochastic: ClassVar[bool] = True
+    name: ClassVar[str] = "int4"
+    dtype: ClassVar[torch.dtype] = torch.uint8
+
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return _scale_shape(shape, self.block_size)
+
+    def encode(self, values: Tensor, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        level, scales = _shares_of_peaks(values, self.block_size)
+        level.mul_(TOP_NIBBLE).add_(0.5 if words is None else _fractions(words))
+        codes = _as_rows(level.copysign_(values).to(torch.int8)).view(torch.uint8)
+        codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
+        return (codes[:, ::2] & 0x0F).add_(codes[:, 1::2], alpha=16), scales
+
+    def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        # In the high half of a signed byte, a code reads as 16 times itself.
+        halves = torch.stack([codes * 16, codes & 0xF0], dim=2).view(torch.int8).flatten(1)
+        values = _floats(halves[:, : math.prod(self.row_shape)]).mul_(1 / (16 * TOP_NIBBLE))
+        return _scaled(values, scales, self.block_size).view(len(codes), *self.row_shape)
 
 
 @dataclass(frozen=True)
@@ -96,7 +153,7 @@ class LogCode:
     dtype: ClassVar[torch.dtype] = torch.uint8
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return *Int8Code(self.block_size).scale_shape(shape), 2
+        return *_scale_shape(shape, self.block_size), 2
 
     def encode(self, values: Tensor, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
         values = values.float().contiguous()
@@ -144,5 +201,10 @@ class HalfCode:
         return _as_rows(codes).float().mul_(scales).reshape(codes.shape)
 
 
-BlockCode = Int8Code | LogCode
+BlockCode = Int8Code | Int4Code | LogCode
 Code = BlockCode | HalfCode
+
+
+def stored_shape(code: Code | None, shape: Sequence[int]) -> tuple[int, ...]:
+    """That of the tensor which holds values of this shape in this format."""
+    return (shape[0], -(-math.prod(shape[1:]) // 2)) if isinstance(code, Int4Code) else tuple(shape)

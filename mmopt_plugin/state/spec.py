@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mmopt_plugin.state.codes import Code, HalfCode, Int8Code, LogCode
+from mmopt_plugin.state.codes import Code, HalfCode, Int4Code, Int8Code, LogCode, stored_shape
 
 FORMAT_VERSION = 1
 
@@ -49,17 +49,19 @@ class StateSpec:
         if self.code is None:
             return math.prod(self.shape) * arithmetic_dtype(weight_dtype).itemsize
         scales = math.prod(self.code.scale_shape(self.shape))
-        return math.prod(self.shape) * self.code.dtype.itemsize + 4 * scales
+        return math.prod(stored_shape(self.code, self.shape)) * self.code.dtype.itemsize + 4 * scales
 
 
-def stored_code(state: Mapping[str, Any], name: str) -> Code | None:
+def stored_code(state: Mapping[str, Any], name: str, shape: Shape) -> Code | None:
     """The format that ``state[name]`` has now, which may differ from the declared one."""
     if scale_key(name) not in state:
         return None
     if "block_size" not in state:
         return HalfCode()
-    is_unsigned = getattr(state[name], "dtype", None) == LogCode.dtype
-    return (LogCode if is_unsigned else Int8Code)(state["block_size"])
+    if getattr(state[name], "dtype", None) != torch.uint8:
+        return Int8Code(state["block_size"])
+    has_two_scales = getattr(state[scale_key(name)], "ndim", None) == 3
+    return LogCode(state["block_size"]) if has_two_scales else Int4Code(state["block_size"], shape[1:])
 
 
 def takes_8_bits(shape: Shape, min_8bit_size: int) -> bool:

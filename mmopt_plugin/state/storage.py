@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmopt_plugin.state.codes import BlockCode, Code
+from mmopt_plugin.state.codes import BlockCode, Code, stored_shape
 from mmopt_plugin.state.sharding import Shard, is_dtensor, local
 from mmopt_plugin.state.spec import Shape, StateSpec, arithmetic_dtype, scale_key, stored_code
 
@@ -46,7 +46,8 @@ def conformed(
         values, scales, _ = stored.get(name) or _initial(spec, weight, part)
         values = values if code else values.to(arithmetic_dtype(weight.dtype))
         like = weight if values.shape == weight.shape and not contiguous else None
-        result[name] = _placed(values, state.get(name), spec.shape, weight.device, like, part, copy)
+        shape = stored_shape(code, spec.shape)
+        result[name] = _placed(values, state.get(name), shape, weight.device, like, part, copy)
         if code is not None and scales is not None:
             key, shape = scale_key(name), code.scale_shape(spec.shape)
             result[key] = _placed(scales, state.get(key), shape, weight.device, None, part, copy)
@@ -79,12 +80,12 @@ def _initial(spec: StateSpec, weight: Tensor, part: Shard) -> _Stored:
             *spec.code.encode(weight.new_full(shape, spec.initial, dtype=torch.float32)), spec.code
         )
     scales = weight.new_zeros(part.local_part(spec.code.scale_shape(spec.shape)), dtype=torch.float32)
-    return _Stored(weight.new_zeros(shape, dtype=spec.code.dtype), scales, spec.code)
+    return _Stored(weight.new_zeros(stored_shape(spec.code, shape), dtype=spec.code.dtype), scales, spec.code)
 
 
 def _stored(state: Mapping[str, Any], name: str, shape: Shape, part: Shard) -> _Stored:
-    code = stored_code(state, name)
-    values = _checked_rows(state, name, shape, part)
+    code = stored_code(state, name, shape)
+    values = _checked_rows(state, name, stored_shape(code, shape), part)
     if values.dtype != code.dtype if code else not values.is_floating_point():
         raise ValueError(f"its state {name!r} has the dtype {values.dtype}, which does not fit its format")
     if code is None:

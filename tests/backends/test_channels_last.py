@@ -31,7 +31,7 @@ def channels_last(tensor):
 def run_of(case, backend, shapes, dtype, layout=channels_last, **settings):
     if case.name == "CAME":  # its trailing factoring has no kernel for convolutions in any layout
         settings = {"factoring": "rows", **settings}
-    params = [layout(weight) for weight in weights(shapes, dtype, backend.device)]
+    params = [layout(weight).requires_grad_() for weight in weights(shapes, dtype, backend.device)]
     return Run(case, backend, params=params, **settings)
 
 

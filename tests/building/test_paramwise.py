@@ -314,3 +314,20 @@ def test_fsdp_wrappers_leave_no_trace_in_names(tmp_path):
     finally:
         dist.destroy_process_group()
     assert [(g["lr"], g["weight_decay"]) for g in groups] == [(1, 1), (2, 1), (1, 0), (1, 0)]
+
+
+@pytest.mark.parametrize("rules", ["mmopt_plugin", "mmengine"])
+def test_embeddings_get_their_settings_by_type_also_behind_a_tied_head(rules):
+    model = nn.ModuleDict(dict(head=nn.Linear(4, 9), words=nn.Embedding(9, 4), places=nn.Embedding(5, 4)))
+    model["head"].weight = model["words"].weight
+    paramwise_cfg = dict(rules=rules, embeddings=dict(cautious=False, eps=["1e-30", 1.0], lr_mult=2))
+    groups = build_optimizer(
+        model, dict(type="CautiousCAME", lr=0.5, paramwise_cfg=paramwise_cfg)
+    ).param_groups
+    assert [(group["name"], group["lr"], group["cautious"], group["eps"]) for group in groups] == [
+        ("head.weight", 1.0, False, (1e-30, 1.0)),
+        ("head.bias", 0.5, True, (1e-30, 1e-16)),
+        ("places.weight", 1.0, False, (1e-30, 1.0)),
+    ]
+    with pytest.warns(UserWarning, match="embeddings matches no parameter"):
+        build_optimizer(nn.Linear(4, 4), dict(type="CautiousCAME", paramwise_cfg=paramwise_cfg))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support.optimizer_cases import BY_NAME, CASES, every_case, through_a_file, weights
+from support.optimizer_cases import BY_NAME, every_case, through_a_file, weights
 
 from mmopt_plugin import CAME, CAMEWrapper, Lion
 
@@ -77,7 +77,7 @@ BAD = {
 def test_positional_arguments_are_the_originals(case):
     _, *parameters = inspect.signature(case.cls).parameters.values()
     positional = [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert positional == list(POSITIONAL[case.name].items())
+    assert positional == list(POSITIONAL[case.cls.__name__].items())
 
 
 @every_case
@@ -94,7 +94,7 @@ def test_bad_values_are_named_at_construction_and_in_new_groups(case):
         case.cls(weights([(2,)]), **case.settings, weight_decoy=0.1)
 
 
-@pytest.mark.parametrize("name", [case.name for case in CASES if POSITIONAL[case.name].get("lr", 1) is None])
+@pytest.mark.parametrize("name", [name for name, given in POSITIONAL.items() if given.get("lr", 1) is None])
 def test_a_missing_lr_is_an_error(name):
     with pytest.raises(ValueError, match="Missing lr"):
         BY_NAME[name].cls(weights([(2,)]))

@@ -1,4 +1,4 @@
-"""CAME's factoring rules, bias correction and mask: what is saved of them, and what users are told."""
+"""CAME's factoring rules and modes: what is saved of them, and what users are told."""
 
 import re
 
@@ -109,6 +109,39 @@ def test_rows_without_a_gradient_do_not_inflate_a_cautious_step(name, backend):
         each.optimizer.step()
     torch.testing.assert_close(run.params, plain.params)
     assert_same_bits([run.snapshot()[0][2:]], [run.start[0][2:]])
+
+
+@every_backend
+def test_step_limit_holds_back_elements_whose_gradient_is_steady(backend):
+    furthest = {}
+    for limit in (None, 1):
+        run = Run(
+            BY_NAME["CautiousCAME"],
+            backend,
+            [(20, 40)],
+            weight_decay=0.0,
+            betas=(0.1, 0.9, 0.1),
+            step_limit=limit,
+        )
+        for _ in range(5):
+            before = run.snapshot()[0]
+            run.steps(1)
+        furthest[limit] = (run.snapshot()[0] - before).abs().max().item() / 1e-2
+    assert furthest[None] > 100 and furthest[1] == pytest.approx(1, rel=1e-4)
+
+
+def test_step_limit_comes_from_the_constructor_and_adds_no_entry_to_a_distributed_checkpoint(
+    tmp_path, caplog
+):
+    free, limited = (
+        Run(BY_NAME["CautiousCAME"], CPU, step_limit=limit).steps(1).optimizer for limit in (None, 1)
+    )
+    dcp.save(free.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(template := limited.state_dict(), checkpoint_id=tmp_path)
+    limited.load_state_dict(template)
+    assert limited.param_groups[0]["step_limit"] == 1 and "continues with step_limit=1" in caplog.text
+    free.load_state_dict(limited.state_dict())
+    assert "step_limit" not in free.param_groups[0] and "continues with step_limit=None" in caplog.text
 
 
 def test_a_corrected_first_step_is_about_the_lr_for_matrices_and_vectors_alike():

@@ -28,7 +28,7 @@ from mmopt_plugin.optimizers import OPTIMIZERS, report
 
 
 def test_the_table_has_every_optimizer():
-    assert [case.name for case in CASES] == list(OPTIMIZERS)
+    assert list(dict.fromkeys(case.cls.__name__ for case in CASES)) == list(OPTIMIZERS)
 
 
 @every_case

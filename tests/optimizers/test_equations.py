@@ -30,7 +30,7 @@ def by_the_book(case, run, steps, **settings):
     settings = {key: value for key, value in settings.items() if key not in _STORAGE}
     if case.name == "CAME":
         settings.setdefault("factoring", "trailing")
-    if case.name == "CautiousCAME":
+    if case.name.startswith("CautiousCAME"):
         settings = dict(factoring="rows", bias_correction=True, cautious=True) | settings
     results = []
     for index, start in enumerate(run.start):
@@ -83,6 +83,9 @@ OPTIONS = [
     ("CAME", dict(bias_correction=True, cautious=True, ams_bound=True, factoring="rows")),
     ("CAME8BitWrapper", dict(factoring="rows", bias_correction=True)),
     ("CautiousCAME", dict(cautious=False)),
+    ("CautiousCAME", dict(step_limit=0.7)),
+    ("CAMEWrapper", dict(step_limit=0.3)),
+    ("CAME", dict(step_limit=0.3, cautious=True)),
     ("CautiousMuon", dict(cautious=False)),
     ("CautiousMuon", dict(momentum=0.5, nesterov=False, adamw_betas=(0.5, 0.6), adamw_eps=0.1)),
     ("CautiousMuon", dict(ns_steps=2, normalize_rows=False)),

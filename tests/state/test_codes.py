@@ -1,20 +1,23 @@
-"""Seeded property tests of the 8-bit code, and of the fused paths against the reference."""
+"""Seeded property tests of the compact codes, and of the fused paths against the reference."""
 
 import math
 
 import pytest
 import torch
 from support.optimizer_cases import (
+    BY_NAME,
     CASES,
     DTYPES,
     REFERENCE,
+    Backend,
     Run,
     assert_moved_alike,
+    every_backend,
     every_fused_backend,
     noise,
 )
 
-from mmopt_plugin.state.codes import HalfCode, Int8Code
+from mmopt_plugin.state.codes import HalfCode, Int4Code, Int8Code
 from mmopt_plugin.state.rounding import random_words
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -65,6 +68,74 @@ def test_stochastic_codes_have_no_bias(value):
     assert abs(decoded.mean() - value) < 4 * (step / 2) / math.sqrt(len(values))
 
 
+def test_the_bytes_of_the_4bit_code():
+    values = torch.tensor([[7.0, -7.0, 1.0, 0.0, -0.5], [0.0, 0.0, 0.0, 0.0, 3.0]])
+    codes, scales = Int4Code(4, (5,)).encode(values)
+    assert codes.tolist() == [[0x97, 0x01, 0x09], [0, 0, 0x07]]
+    assert scales.tolist() == [[7.0, 0.5], [0.0, 3.0]]
+
+
+@seeded(50)
+@hypothesis.given(matrices(), st.integers(1, 40))
+def test_the_4bit_code_picks_a_neighbouring_level_without_bias(values, half_block):
+    code, copies = Int4Code(2 * half_block, values.shape[1:]), values.repeat(400, 1)
+    decoded = code.decode(*code.encode(copies, random_words(3, copies))).view(400, *values.shape).double()
+    assert not decoded[:, values == 0].any()
+    blocks = decoded.split(code.block_size, -1), values.double().split(code.block_size, -1)
+    for ours, exact in zip(*blocks, strict=True):
+        spacing = exact.abs().amax(1, keepdim=True) / 7 + 2e-38
+        assert ((ours - exact).abs() <= 1.001 * spacing).all()
+        assert ((ours.mean(0) - exact).abs() <= 5 * spacing / 2 / math.sqrt(400)).all()
+
+
+@every_fused_backend
+@pytest.mark.parametrize("shape", [(5, 260), (7, 33), (6, 1), (4, 5, 3, 3)], ids=str)
+def test_the_kernels_write_the_references_4bit_codes(shape, backend):
+    settings = dict(block_size=2048, min_8bit_size=0)
+    ours, expected = (Run(BY_NAME["CautiousCAME-4bit"], b, [shape], **settings) for b in (backend, REFERENCE))
+    assert_moved_alike(ours.steps(3).params, expected.steps(3).params, ours.start, 1e-2)
+    codes, expected_codes = (run.state_tensors()[0, "exp_avg"] for run in (ours, expected))
+    assert codes.shape == (shape[0], (math.prod(shape[1:]) + 1) // 2)
+    assert (codes != expected_codes).sum() <= 1  # a last bit may flip a rounding
+    assert ours.optimizer.state[ours.params[0]]["block_size"] == 128
+
+
+@pytest.mark.parametrize(("saved_bits", "bits"), [(4, 8), (4, 32), (8, 4), (32, 4)])
+def test_4_bits_convert_to_and_from_the_others(saved_bits, bits):
+    saved, loaded = (
+        Run(BY_NAME["CautiousCAME"], Backend("cpu"), [(9, 5, 3, 3)], optim_bits=each)
+        for each in (saved_bits, bits)
+    )
+    loaded.optimizer.load_state_dict(saved.steps(3).optimizer.state_dict())
+    assert loaded.state_tensors()[0, "exp_avg"].nbytes == {4: 9 * 23, 8: 9 * 45, 32: 9 * 45 * 4}[bits]
+    ours, theirs = (run.optimizer.export_state_dict()["state"][0]["exp_avg"] for run in (loaded, saved))
+    assert (ours - theirs).abs().max() <= theirs.abs().max() * {4: 1 / 14, 8: 1 / 127, 32: 0}[bits]
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("AdamW8bit", dict(betas=(0.9, 0.999))),
+        ("AdamW8bit", dict(betas=(0.99, 0.999))),
+        ("CAME8BitWrapper", {}),
+        ("LARS8bit", {}),
+    ],
+)
+def test_a_weight_stops_once_its_gradient_is_zero_beside_live_ones(name, settings, backend):
+    if backend.interpreted and settings != dict(betas=(0.9, 0.999)):
+        pytest.skip("the interpreter is slow, and one format serves all")
+    steps = round(14 / (1 - settings.get("betas", [0.9])[0]))
+    run = Run(BY_NAME[name], backend, [(2, 48)], weight_decay=0.0, **settings).steps(5)
+    for step in range(5, steps):
+        before = run.snapshot()[0]
+        run.set_gradients(step)
+        run.params[0].grad[:, ::3] = 0
+        run.optimizer.step()
+    moved = run.snapshot()[0] != before
+    assert not moved[:, ::3].any() and moved[:, 1::3].all()
+
+
 @seeded(50)
 @hypothesis.given(matrices())
 def test_the_fp16_code(values):
@@ -82,6 +153,7 @@ def problems(draw):
         {
             "CAME": dict(betas=draw(st.tuples(beta, beta, beta)), clip_threshold=draw(st.floats(0.5, 20))),
             "AdamW": dict(betas=draw(st.tuples(beta, beta)), cautious=draw(st.booleans())),
+            "Muon": dict(momentum=draw(beta), nesterov=draw(st.booleans()), cautious=draw(st.booleans())),
             "Lion": dict(betas=draw(st.tuples(beta, beta))),
             "CAdamW": dict(beta=draw(beta)),
             "DoWG": dict(clip=draw(st.none() | st.floats(0.1, 1)), eps=draw(st.floats(0, 0.1))),

@@ -48,6 +48,7 @@ def test_fsdp2_gives_the_single_process_result_on_fused_kernels(case, dtype, siz
         ("CAME", dict(ams_bound=True, weight_decouple=False)),
         ("CautiousCAME", dict(factoring="trailing")),
         ("CautiousCAME", dict(backend="reference", optim_bits=32)),
+        ("CautiousMuon", dict(backend="reference", optim_bits=32, cautious=False)),
         ("AdamW8bit", dict(cautious=True, backend="reference")),
         ("LARS8bit", dict(percentile_clipping=10)),
         *((case.name, dict(backend="reference")) for case in DISTINCT),
@@ -60,7 +61,8 @@ def test_so_does_the_reference_path(name, settings, ranks):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
-    "name", ["CAME8BitWrapper", "CautiousCAME", "AdamW8bit", "Lion8bit", "DoWG8bit", "LARS8bit"]
+    "name",
+    ["CAME8BitWrapper", "CautiousCAME-4bit", "CautiousMuon", "AdamW8bit", "Lion8bit", "DoWG8bit", "LARS8bit"],
 )
 def test_so_do_the_triton_kernels(name, ranks):
     arguments = name, torch.bfloat16, dict(backend="triton"), None, [(11, 40), (1, 72)]
@@ -95,7 +97,10 @@ def test_collectives_are_few_and_small(case, ranks):
         ranks[2].run(on_rank.collectives_of_a_step, case.name, copies * shapes, case.settings)[0]
         for copies in (1, 9)
     )
-    assert len(few) == len(many) == (2 if case.algorithm == "CAME" else 1)
+    assert len(few) == len(many) == {"CAME": 2, "Muon": 5}.get(case.algorithm, 1)
+    if case.algorithm == "Muon":  # each matrix goes to one rank and back
+        assert ["alltoall" in operator for operator, _ in few[2:4]] == [True, True]
+        del few[2:4]
     assert all("allreduce" in operator and size < 200 * 100 / 10 for operator, size in few)
 
 
@@ -104,6 +109,12 @@ def test_the_documented_costs_are_what_two_ranks_hold_and_send(name, ranks):
     shapes = shapes_of("sana-1.6b", blocks=1)
     collectives, state = ranks[2].run(on_rank.collectives_of_a_step, name, shapes, dict(lr=1e-4))[0]
     assert (state, sum(size for _, size in collectives)) == cost_per_rank(name, shapes, ranks=2)
+
+
+def test_muon_iterates_each_matrix_on_one_rank_and_shares_the_work(ranks):
+    operations = ranks[3].run(on_rank.operations_of_muon)
+    assert sum(operations) == on_rank.operations_of_muon(sharded=False)
+    assert max(operations) < 1.3 * min(operations)
 
 
 def test_unsupported_placements_are_an_error(ranks):
@@ -131,7 +142,18 @@ def test_the_releases_distributed_checkpoint_keeps_loading(case, ranks, tmp_path
 
 
 @pytest.mark.parametrize(
-    "name", ["CAME8BitWrapper", "CAME", "CautiousCAME", "AdamW8bit", "CAdamW", "DoWG8bit", "LARS8bit"]
+    "name",
+    [
+        "CAME8BitWrapper",
+        "CAME",
+        "CautiousCAME",
+        "CautiousCAME-4bit",
+        "CautiousMuon",
+        "AdamW8bit",
+        "CAdamW",
+        "DoWG8bit",
+        "LARS8bit",
+    ],
 )
 def test_state_moves_between_whole_and_sharded(name, ranks):
     assert ranks[3].run(on_rank.moves_between_whole_and_sharded_state, name) == [None] * 3
@@ -146,7 +168,7 @@ def test_stepping_in_backward_is_refused_for_replicas(ranks):
     assert ranks[2].run(on_rank.refuses_to_step_in_backward) == [None] * 2
 
 
-@pytest.mark.parametrize(("name", "sums"), [("CautiousCAME", 2), ("AdamW", 1)])
+@pytest.mark.parametrize(("name", "sums"), [("CautiousCAME", 2), ("CautiousMuon", 2), ("AdamW", 1)])
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_fsdp2_steps_in_backward_with_one_message_for_each_bucket_and_pass(name, sums, micro_batches, ranks):
     all_reduces = ranks[2].run(on_rank.steps_in_backward_as_in_a_plain_step, name, None, micro_batches)

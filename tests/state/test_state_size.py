@@ -21,6 +21,7 @@ def test_bytes_per_parameter_on_real_shapes(case, model):
         if case.name == "CAME"
         else {}
     )
+    settings.update({key: case.settings[key] for key in case.settings.keys() & {"optim_bits"}})
     size = report.state_bytes(case.cls(params, lr=1e-4, **settings)) / sum(p.numel() for p in params)
     assert case.bytes_per_parameter - 0.05 <= size <= case.bytes_per_parameter
 

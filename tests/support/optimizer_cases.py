@@ -26,7 +26,8 @@ class Case:
 
     @property
     def cls(self):
-        return getattr(mmopt_plugin, self.name)
+        """A second row for a class has a suffix."""
+        return getattr(mmopt_plugin, self.name.partition("-")[0])
 
     @property
     def skips_whole_tensors(self):
@@ -42,6 +43,7 @@ CASES = [
     Case("CAME8BitWrapper", "CAME", 1.05, {**_CAME, **_SMALL_BLOCKS}, 2e-2),
     Case("CAME", "CAME", 4.05, _CAME),
     Case("CautiousCAME", "CAME", 1.05, {**_CAME, **_SMALL_BLOCKS}, 8e-2),
+    Case("CautiousCAME-4bit", "CAME", 0.55, {**_CAME, **_SMALL_BLOCKS, "optim_bits": 4}, 0.25),
     Case("CautiousMuon", "Muon", 1.05, {**_CAME, **_SMALL_BLOCKS}, 8e-2),
     Case("AdamW", "AdamW", 8.05, _CAME),
     Case("AdamW8bit", "AdamW", 2.1, {**_CAME, **_SMALL_BLOCKS}, 2e-2),
@@ -56,7 +58,7 @@ CASES = [
     Case("PytorchLARS", "LARS", 4.05, {**_LARS, "nesterov": True}),
 ]
 # The classes that the recorded files of the first release hold.
-RELEASED = [case for case in CASES if case.name not in ("CautiousCAME", "CautiousMuon", "AdamW", "AdamW8bit")]
+RELEASED = [case for case in CASES if not case.name.startswith(("Cautious", "AdamW"))]
 # For costly tests. The others differ from LARS32bit only in their arguments and defaults.
 DISTINCT = [case for case in CASES if case.name not in ("LARS", "PytorchLARS")]
 BY_NAME = {case.name: case for case in CASES}

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin import build_optimizer, step_in_backward
 from mmopt_plugin.optimizers import report
@@ -131,6 +132,21 @@ def collectives_of_a_step(name, shapes, settings):
     state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
     local_state = [value.to_local() if isinstance(value, DTensor) else value for value in state]
     return traffic.collectives, sum(value.numel() * value.element_size() for value in local_state)
+
+
+def operations_of_muon(sharded=True):
+    """With parts that the shards' edges cut through."""
+    shapes = [(22, 40), (40, 22), (8, 6, 2, 2)] * 3
+    training, alone = (
+        Training("CautiousMuon", mesh, shapes=shapes) for mesh in (mesh_of() if sharded else None, None)
+    )
+    for each in (training, alone):
+        each.optimizer.param_groups[0]["split"] = 2
+    training.backward(0)
+    with FlopCounterMode(display=False) as counter:
+        training.optimizer.step()
+    training.assert_follows(alone.steps(1), "CautiousMuon")
+    return counter.get_total_flops()
 
 
 def rejects_unsupported_placements():

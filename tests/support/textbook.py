@@ -25,7 +25,7 @@ def adamw(p, grads, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, cautiou
 
 def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_threshold=1.0, weight_decay=0.0,
          factoring="matrix", weight_decouple=True, fixed_decay=False, ams_bound=False,
-         bias_correction=False, cautious=False):  # fmt: skip
+         bias_correction=False, cautious=False, step_limit=np.inf):  # fmt: skip
     shape = p.shape
     if factoring == "matrix" and shape[2:] == (1, 1):
         p = p.reshape(shape[:2])
@@ -52,7 +52,7 @@ def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_thre
         u = u / max(1, np.sqrt((u**2).mean()) / clip_threshold)
         m = ema("m", u, betas[0])
         step = m / np.sqrt(outer(["R'", "C'"], (u - m) ** 2 + eps[1], betas[2]) / c3) if factored else m
-        step = step / c1 * (caution(m, g) if cautious else 1)
+        step = np.clip(step / c1 * (caution(m, g) if cautious else 1), -step_limit, step_limit)
         p = p * (1 - weight_decouple * weight_decay * (1 if fixed_decay else lr)) - lr * step
     return p.reshape(shape)
 

@@ -30,6 +30,7 @@ def in_a_new_process(*arguments):
     [
         ("--optimizers Lion --models lora --blocks 1 --device cpu", 3),  # with AdamW and lion-pytorch
         ("channels-last --optimizers Lion", 2),
+        ("muon --models lora", 1),
         ("scaling --optimizers Lion", 1),
         ("backward --optimizers Lion --max-grad-norm 1", 2),
         ("tiny --optimizers Lion", 1),

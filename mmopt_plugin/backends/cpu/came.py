@@ -31,6 +31,7 @@ from mmopt_plugin.backends.cpu.simd import (
     holds_fp32,
     load,
     maximum,
+    minimum,
     prefetch,
     splat,
     sqrt,
@@ -77,8 +78,9 @@ def _clip_divisor(t: Tile, h: Any, sum_of_squares: float) -> float:
 
 
 @inline
-def _decay_factor(h: Any) -> float:
-    return 1 - h.lr * h.decay - h.fixed_decay
+def _moved(t: Tile, h: Any, index: int, count: int, step: Floats) -> Floats:
+    most, decay_factor = abs(h.lr) * h.step_limit, 1 - h.lr * h.decay - h.fixed_decay
+    return load(t.weight, index, count) * decay_factor - maximum(minimum(step, most), -most)
 
 
 @inline
@@ -215,7 +217,7 @@ def _descend(t: Tile, h: Any) -> None:
     if t.outcome[0]:
         return
     _, second, row_factors, confidences = _vector_starts(t)
-    lr, decay_factor = h.lr * h.m_correction * h.residual_correction, _decay_factor(h)
+    lr = h.lr * h.m_correction * h.residual_correction
     if CAUTIOUS:
         lr /= _agreement(t, second)
     for row in range(t.first_row, t.end_row):
@@ -237,7 +239,7 @@ def _descend(t: Tile, h: Any) -> None:
                     update = m * confidence * load(t.scratch, second + j, LANES)
                     if CAUTIOUS:
                         update = where(m * load(r.grad, i, n) > 0, update, 0.0)
-                    store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * update)
+                    store_weight(r, i, n, _moved(r, h, i, n, lr * update))
             commit_block(r, t.first, b, extremes)
         close_row(t, row)
 
@@ -269,7 +271,7 @@ def _advance_unfactored(t: Tile, h: Any) -> None:
     """A cautious step waits for the counts, and takes another sweep."""
     if t.outcome[0]:
         return
-    lr, decay_factor = h.lr * h.m_correction, _decay_factor(h)
+    lr = h.lr * h.m_correction
     clip, counts = 1 / _clip_divisor(t, h, t.sums[0]), (splat(0), splat(0))
     for row in range(t.first_row, t.end_row):
         r, b = open_row(t, row, not CAUTIOUS), block_at(t, row, 0)
@@ -283,7 +285,7 @@ def _advance_unfactored(t: Tile, h: Any) -> None:
             if CAUTIOUS:
                 counts = _count(counts, m, load(r.grad, i, n))
             elif lr != 0:
-                store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * m)
+                store_weight(r, i, n, _moved(r, h, i, n, lr * m))
         if not CAUTIOUS:
             close_row(t, row)
     t.partial[0], t.partial[1] = total(counts[0]), total(counts[1])
@@ -296,7 +298,7 @@ def _weigh_unfactored(t: Tile, h: Any) -> None:
 def _descend_unfactored(t: Tile, h: Any) -> None:
     if t.outcome[0] or h.lr == 0:
         return
-    lr, decay_factor = t.scratch[0], _decay_factor(h)
+    lr = t.scratch[0]
     for row in range(t.first_row, t.end_row):
         r, b = open_row(t, row, True), block_at(t, row, 0)
         for i in range(b.start, b.stop, LANES):
@@ -304,7 +306,7 @@ def _descend_unfactored(t: Tile, h: Any) -> None:
             prefetch_row(t, i, True)
             m = load(t.first.values, i, n)
             update = where(m * load(r.grad, i, n) > 0, m, 0.0)
-            store_weight(r, i, n, load(r.weight, i, n) * decay_factor - lr * update)
+            store_weight(r, i, n, _moved(r, h, i, n, lr * update))
         close_row(t, row)
 
 

@@ -17,6 +17,7 @@ from mmopt_plugin.backends.cpu.simd import (
     holds_bf16,
     holds_fp16,
     holds_fp32,
+    holds_int4,
     holds_int8,
     holds_nothing,
     holds_uint8,
@@ -35,7 +36,7 @@ from mmopt_plugin.backends.cpu.simd import (
     truncate,
     where,
 )
-from mmopt_plugin.state.codes import LOG_RANGE, LOG_STEPS, TINY, TOP_CODE, TOP_HALF
+from mmopt_plugin.state.codes import LOG_RANGE, LOG_STEPS, TINY, TOP_CODE, TOP_HALF, TOP_NIBBLE
 from mmopt_plugin.state.rounding import FP16_SMALLEST_NORMAL, MIX_1, MIX_2
 
 stage = register_jitable(error_model="numpy", _nrt=False)
@@ -91,6 +92,7 @@ class Tile(NamedTuple):
     global_numel: int
     stochastic: bool
     counter: int
+    dither: Any
     scale_eps: Any
 
 
@@ -100,12 +102,14 @@ class Block(NamedTuple):
     number: int
     start: int
     stop: int
+    padding: int  # the unused halves of bytes that 4-bit codes have before this row
 
 
 @inline
 def block_at(t: Tile, row: int, part: int) -> Block:
     start = row * t.columns + part * t.block
-    return Block(row * t.blocks_per_row + part, start, min(start + t.block, (row + 1) * t.columns, t.numel))
+    stop = min(start + t.block, (row + 1) * t.columns, t.numel)
+    return Block(row * t.blocks_per_row + part, start, stop, row * (t.columns & 1))
 
 
 @inline
@@ -175,12 +179,14 @@ def block_scale(state: Stored, b: Block) -> tuple[Floats, Floats]:
     if holds_uint8(state.values):
         top, bottom = state.scales[2 * b.number], state.scales[2 * b.number + 1]
         return splat(top), _log_spacing(top, bottom)
+    if holds_int4(state.values):
+        return splat(state.scales[b.number] * f32(1 / TOP_NIBBLE)), splat(0)
     return splat(state.scales[b.number] if _is_coded(state) else f32(1)), splat(0)
 
 
 @inline
 def load_state(state: Stored, b: Block, index: int, scale: tuple[Floats, Floats]) -> Floats:
-    values = load(state.values, index, b.stop - index)
+    values = load(state.values, index + b.padding * holds_int4(state.values), b.stop - index)
     if holds_uint8(state.values):
         depth = to_words(((LOG_STEPS + 1) - values) * scale[1])
         return where(values > 0, from_bits(bits_of(scale[0]) - depth), 0.0)
@@ -248,6 +254,8 @@ def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any) -> None:
                 code = where(level - below * below > _fractions(t, i) * (below + below + 1), below + 1, below)
                 code = minimum(code, TOP_CODE)
             else:
-                code = sqrt(level) + 0.5
+                code = sqrt(level) + where(load(t.grad, i, b.stop - i) == 0, t.dither, 0.5)
             values = _with_sign_of(values, code)
-        store(state.values, i, b.stop - i, values)
+        elif holds_int4(state.values):
+            values = _with_sign_of(values, magnitude(values) * TOP_NIBBLE + _fractions(t, i))
+        store(state.values, i + b.padding * holds_int4(state.values), b.stop - i, values)

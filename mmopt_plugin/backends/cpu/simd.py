@@ -25,8 +25,10 @@ LANES = PITCH
 # Numba has no half-precision types, so two integer types stand for them in pointers.
 FP32, BF16, FP16, INT8, UINT8 = types.float32, types.uint16, types.int16, types.int8, types.uint8
 NOTHING = types.int32  # for a state that the rule lacks
+INT4 = types.uint32  # an index into it counts halves of bytes, and must be even
 
 _I32 = ir.IntType(32)
+_BYTES = ir.VectorType(ir.IntType(8), LANES // 2)
 _IN_MEMORY = {
     FP32: (ir.FloatType(), "f32", 4),
     BF16: (ir.IntType(16), "i16", 2),
@@ -56,7 +58,8 @@ def _of(lane: Any) -> Any:
 
 
 def _lanes(values: Any) -> Any:
-    return ir.Constant(_of(_I32), list(values))
+    values = list(values)
+    return ir.Constant(ir.VectorType(_I32, len(values)), values)
 
 
 def _splat(builder: Any, scalar: Any) -> Any:
@@ -153,7 +156,7 @@ def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine the lanes in a fixed tree."""
     width = LANES
     while width := width // 2:
-        halves = (ir.Constant(ir.VectorType(_I32, width), list(range(at, at + width))) for at in (0, width))
+        halves = (_lanes(range(at, at + width)) for at in (0, width))
         vector = combine(*[builder.shuffle_vector(vector, vector, half) for half in halves])
     return builder.extract_element(vector, _I32(0))
 
@@ -218,13 +221,12 @@ def _holds(element: Any) -> Any:
 
 
 holds_fp32, holds_bf16, holds_fp16 = _holds(FP32), _holds(BF16), _holds(FP16)
-holds_int8, holds_uint8, holds_nothing = _holds(INT8), _holds(UINT8), _holds(NOTHING)
+holds_int8, holds_uint8, holds_int4, holds_nothing = map(_holds, (INT8, UINT8, INT4, NOTHING))
 
 
 def _first(builder: Any, vector: Any, width: int, *, of: int) -> Any:
     """A vector of ``of`` lanes: the first ``width`` of this one, then zeros."""
-    picks = [min(lane, width) for lane in range(of)]
-    return builder.shuffle_vector(vector, vector.type(None), ir.Constant(ir.VectorType(_I32, of), picks))
+    return builder.shuffle_vector(vector, vector.type(None), _lanes(min(lane, width) for lane in range(of)))
 
 
 def _below(builder: Any, count: Any) -> Any:
@@ -253,6 +255,52 @@ def _access(
         masked(f"v{LANES}{suffix}.p0", address(LANES), _I32(size), _below(builder, count))
 
 
+def _access_nibbles(builder: Any, args: Any, plain: Callable[..., Any], masked: Callable[..., Any]) -> None:
+    """The same for 4-bit codes, of which a vector is half as many bytes."""
+    address, count = builder.bitcast(_nibble_address(builder, *args[:2]), _BYTES.as_pointer()), args[2]
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, short):
+        with whole:
+            plain(address)
+        with short:
+            mask = builder.shuffle_vector(*[_below(builder, count)] * 2, _lanes(range(0, LANES, 2)))
+            masked(f"v{LANES // 2}i8.p0", address, _I32(1), mask)
+
+
+def _nibble_address(builder: Any, array: Any, index: Any) -> Any:
+    return builder.gep(builder.bitcast(array, cgutils.voidptr_t), [builder.lshr(index, index.type(1))])
+
+
+def _load_nibbles(builder: Any, args: Any) -> Any:
+    """Each lane takes the word that has its code, and shifts the code to the top and back, with its sign."""
+    slot = cgutils.alloca_once(builder, _BYTES)
+    _access_nibbles(
+        builder,
+        args,
+        lambda address: builder.store(builder.load(address, align=1), slot),
+        lambda name, *rest: builder.store(
+            _call(builder, f"llvm.masked.load.{name}", _BYTES, *rest, _BYTES(None)), slot
+        ),
+    )
+    words = builder.bitcast(builder.load(slot), ir.VectorType(_I32, LANES // 8))
+    words = builder.shuffle_vector(words, words, _lanes(lane // 8 for lane in range(LANES)))
+    raised = builder.shl(words, _lanes(28 - 4 * (lane % 8) for lane in range(LANES)))
+    return builder.sitofp(builder.ashr(raised, _lanes([28] * LANES)), _FLOATS)
+
+
+def _store_nibbles(builder: Any, args: Any) -> None:
+    codes = builder.and_(builder.fptosi(args[3], _WORDS), _lanes([0x0F] * LANES))
+    pairs = builder.bitcast(
+        builder.trunc(codes, _of(ir.IntType(8))), ir.VectorType(ir.IntType(16), LANES // 2)
+    )
+    packed = builder.trunc(builder.or_(pairs, builder.lshr(pairs, pairs.type([4] * (LANES // 2)))), _BYTES)
+    _access_nibbles(
+        builder,
+        args,
+        lambda address: builder.store(packed, address, align=1),
+        lambda name, *rest: _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), packed, *rest),
+    )
+
+
 @intrinsic
 def first_lanes(_: Any, values: Any, count: Any) -> Any:
     """With 0 in all but the first ``count`` lanes. A whole vector costs only a branch."""
@@ -273,6 +321,8 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == NOTHING:
             return _FLOATS(None)
+        if array.dtype == INT4:
+            return _load_nibbles(builder, args)
         stored = _of(_IN_MEMORY[array.dtype][0])
         slot = cgutils.alloca_once(builder, stored)
 
@@ -297,10 +347,12 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
-    """The first ``count`` lanes. fp16 rounds to nearest; bf16 and the 8-bit types truncate."""
+    """The first ``count`` lanes. fp16 rounds to nearest; bf16 and the codes truncate."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if array.dtype == NOTHING:
+        if array.dtype == INT4:
+            _store_nibbles(builder, args)
+        if array.dtype in (NOTHING, INT4):
             return context.get_dummy_value()
         raw, stored = args[3], _of(_IN_MEMORY[array.dtype][0])
         if array.dtype == BF16:
@@ -335,7 +387,8 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for a line in the L2 cache. Any address will do: a prefetch never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        element = _nibble_address(builder, *args) if array.dtype == INT4 else builder.gep(args[0], [args[1]])
+        address = builder.bitcast(element, cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
         return context.get_dummy_value()
 

@@ -31,6 +31,7 @@ from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
 from mmopt_plugin.backends.table import FIELDS
 from mmopt_plugin.backends.vocabulary import with_helpers
+from mmopt_plugin.state.codes import dither
 
 # A kernel's steps repeat in threes: sweep the tiles, add up their sums, decide for the whole tensor.
 SWEEP, COLLECT, DECIDE = range(3)
@@ -46,7 +47,14 @@ _TABLE_ROW, _TASK, _LAUNCH = (record._make([0] * len(record._fields)) for record
 
 # A pointer's type tells the compiled code the format. See `simd.py` for the types that stand in for others.
 _WEIGHTS = {torch.float32: f32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
-_FORMATS = {"fp32": f32(0), "fp16": np.int16(0), "int8": np.int8(0), "log8": np.uint8(0), None: np.int32(0)}
+_FORMATS = {
+    "fp32": f32(0),
+    "fp16": np.int16(0),
+    "int8": np.int8(0),
+    "int4": np.uint32(0),
+    "log8": np.uint8(0),
+    None: np.int32(0),
+}
 
 
 @stage
@@ -59,6 +67,9 @@ _stage_0 = _stage_1 = _stage_2 = _stage_3 = _stage_4 = _nothing
 _WEIGHT = _WORK = _FIRST = _SECOND = f32(0)
 _STOCHASTIC = _CHANNELS_LAST = False, False
 _HYPERPARAMETERS = None
+
+
+_dither = inline(dither)
 
 
 @inline
@@ -109,6 +120,7 @@ def _tile_of(row: Any, tile: int, partial: Any, sums: int, buffers: int, size: i
         row.global_numel,
         row.stochastic != 0,
         row.counter,
+        f32(_dither(row.step)),
         np.int32(row.scale_eps).view(np.float32),
     )
 

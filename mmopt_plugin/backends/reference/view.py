@@ -12,6 +12,7 @@ from torch import Tensor
 from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.backends.reference.workspace import Workspace
 from mmopt_plugin.state import rounding
+from mmopt_plugin.state.codes import Int8Code
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import Shape, arithmetic_dtype, scale_key
 
@@ -88,8 +89,12 @@ class View:
     def write(self, name: str, value: Tensor, only_if: Tensor | None = None) -> None:
         state, code = self._info.state, self._info.rule.state[name].code
         if code is not None:
-            words = rounding.random_words(self._counter(), value) if code.stochastic else None
-            value, scales = code.encode(value, words)
+            if code.stochastic:
+                value, scales = code.encode(value, rounding.random_words(self._counter(), value))
+            elif isinstance(code, Int8Code):
+                value, scales = code.encode(value, idle=self._info.grad == 0, step=state["step"])
+            else:
+                value, scales = code.encode(value)
             assign(local(state[scale_key(name)]), scales, only_if)
         assign(local(state[name]), value, only_if)
 

@@ -34,6 +34,7 @@ _STORED_AS = {
     "fp32": tl.float32,
     "fp16": tl.float16,
     "int8": tl.int8,
+    "int4": tl.uint16,
     "log8": tl.uint8,
     None: tl.int32,
 }
@@ -85,7 +86,7 @@ def _whole_tile(info: ParamInfo) -> ChunkShape:
     """The interpreter pays by the operation, not by the element, so it takes a tile in as few as it can."""
     sizes = sizes_of(info)
     rows = triton.next_power_of_2(max(min(sizes["rows"], sizes["tile_rows"]), 1))
-    columns = triton.next_power_of_2(min(sizes["block"], 2048))
+    columns = triton.next_power_of_2(min(max(sizes["block"], VECTOR), 2048))
     return ChunkShape(rows, columns, kept=int(sizes["block"] <= columns))
 
 

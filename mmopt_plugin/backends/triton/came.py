@@ -51,8 +51,9 @@ def _clip_divisor(t: Tile, h: tl.tuple, sum_of_squares: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decay_factor(h: tl.tuple) -> tl.tensor:
-    return 1 - h.lr * h.decay - h.fixed_decay
+def _moved(t: Tile, h: tl.tuple, c: Chunk, step: tl.tensor) -> tl.tensor:
+    most, decay_factor = tl.abs(h.lr) * h.step_limit, 1 - h.lr * h.decay - h.fixed_decay
+    return load_weight(t, c) * decay_factor - tl.maximum(tl.minimum(step, most), -most)
 
 
 @triton.jit
@@ -206,17 +207,17 @@ def _factor_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CO
 
 @triton.jit
 def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, CAUTIOUS: tl.constexpr) -> tl.tuple:
-    lr, decay_factor, one_minus_beta1 = context
+    h, lr = context
     if t.state_0.dtype.element_ty == tl.float32:
         m = load(t.state_0, c)
     else:
-        m = _update_and_momentum(t, c, scales[0], one_minus_beta1)[1]
+        m = _update_and_momentum(t, c, scales[0], h.one_minus_beta1)[1]
     row_factor = _rsqrt(tl.load(t.small_2 + c.rows, c.has_row, other=1.0))
     column_factor = tl.load(t.scratch + PITCH + _pitch(t) + c.columns, c.has_column, other=0.0)
     update = m * row_factor[:, None] * column_factor[None, :]
     if CAUTIOUS:
         update = tl.where(m * load_grad(t, c) > 0, update, 0.0)
-    return m, m, load_weight(t, c) * decay_factor - lr * update, 0.0
+    return m, m, _moved(t, h, c, lr * update), 0.0
 
 
 @triton.jit
@@ -225,9 +226,7 @@ def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.
         lr = h.lr * h.m_correction * h.residual_correction
         if CAUTIOUS:
             lr /= _agreement(t.sums + PITCH + _pitch(t))
-        rewrite_tile(
-            t, (lr, _decay_factor(h), h.one_minus_beta1), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False
-        )
+        rewrite_tile(t, (h, lr), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False)
 
 
 @triton.jit
@@ -257,7 +256,7 @@ def _judge_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     """A cautious step waits for the counts, and takes another sweep."""
     if tl.load(t.outcome) == 0:
-        lr, decay_factor, clip = h.lr * h.m_correction, _decay_factor(h), tl.load(t.scratch)
+        lr, clip = h.lr * h.m_correction, tl.load(t.scratch)
         agreeing = folded(chunk_of_zeros(t))
         nonzero = agreeing
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
@@ -265,14 +264,14 @@ def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_
                 c = chunk_at(t, row, column, t.columns)
                 u, v = _normalised(t, h, c)
                 m = ema(load(t.state_0, c), u * clip, h.one_minus_beta1)
-                p = load_weight(t, c)
+                moved = _moved(t, h, c, lr * m)
                 tl.store(t.state_1 + c.base + c.offset, v, c.mask)
                 tl.store(t.state_0 + c.base + c.offset, m, c.mask)
                 if CAUTIOUS:
                     counts = _count(m, load_grad(t, c))
                     agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                 else:
-                    store_weight(t, c, p * decay_factor - lr * m, lr != 0)
+                    store_weight(t, c, moved, lr != 0)
         if CAUTIOUS:
             tl.store(t.partial, tl.sum(agreeing))
             tl.store(t.partial + 1, tl.sum(nonzero))
@@ -286,13 +285,13 @@ def _weigh_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 @triton.jit
 def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
-        lr, decay_factor = tl.load(t.scratch), _decay_factor(h)
+        lr = tl.load(t.scratch)
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 m = load(t.state_0, c)
                 update = tl.where(m * load_grad(t, c) > 0, m, 0.0)
-                store_weight(t, c, load_weight(t, c) * decay_factor - lr * update, h.lr != 0)
+                store_weight(t, c, _moved(t, h, c, lr * update), h.lr != 0)
 
 
 def stages(kernel: str, is_coded: bool) -> list[Stage]:

@@ -21,6 +21,9 @@ LEAST_AGREEMENT = tl.constexpr(rule.LEAST_AGREEMENT)
 _LOG_STEPS = tl.constexpr(float(codes.LOG_STEPS))
 _LOG_RANGE = tl.constexpr(float(codes.LOG_RANGE))
 _TOP_CODE = tl.constexpr(float(codes.TOP_CODE))
+_TOP_NIBBLE = tl.constexpr(float(codes.TOP_NIBBLE))
+_DITHER_STRIDE = tl.constexpr(codes.DITHER_STRIDE)
+_DITHER_PERIOD = tl.constexpr(codes.DITHER_PERIOD)
 _TOP_HALF = tl.constexpr(codes.TOP_HALF)
 _MIX_1 = tl.constexpr(rounding.MIX_1)
 _MIX_2 = tl.constexpr(rounding.MIX_2)
@@ -44,7 +47,7 @@ class Stage(NamedTuple):
 class Tile(NamedTuple):
     """A row of the table with typed pointers, and the rows that this program covers.
 
-    bf16 is held as int16, and a state that the rule lacks as int32.
+    bf16 is held as int16, 4-bit codes as uint16, and a state that the rule lacks as int32.
     """
 
     weight: tl.tensor
@@ -73,9 +76,11 @@ class Tile(NamedTuple):
     global_numel: tl.tensor
     stochastic: tl.tensor
     counter: tl.tensor
+    step: tl.tensor
     scale_eps: tl.tensor
     row_lanes: tl.tensor  # 0 to ROWS - 1
     column_lanes: tl.tensor  # 0 to COLUMNS - 1
+    nibble_lanes: tl.tensor  # one for each 4-bit code of a load: four if the rows are aligned, else two
     kept: tl.tuple  # an item for each chunk of a coded block that is kept in registers
 
 
@@ -87,6 +92,9 @@ class Chunk(NamedTuple):
     base: tl.tensor  # the first row's first element, in 64 bits
     offset: tl.tensor  # from there, in 32
     mask: tl.tensor
+    row: tl.tensor  # the first one, and likewise the column
+    column: tl.tensor
+    end_column: tl.tensor
 
 
 @triton.jit
@@ -98,7 +106,8 @@ def chunk_at(t: Tile, row: tl.tensor, column: tl.tensor, end_column: tl.tensor) 
     remaining = tl.minimum(tl.minimum(t.numel, t.end_row.to(tl.int64) * t.columns) - base, 1 << 30).to(
         tl.int32
     )
-    return Chunk(rows, has_row, columns, has_column, base, offset, has_column[None, :] & (offset < remaining))
+    mask = has_column[None, :] & (offset < remaining)
+    return Chunk(rows, has_row, columns, has_column, base, offset, mask, row, column, end_column)
 
 
 @triton.jit
@@ -260,9 +269,41 @@ def scales_of_states(t: Tile, row: tl.tensor, start: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _nibble_words(t: Tile, state: tl.tensor, c: Chunk) -> tl.tuple:
+    """The addresses of the words that hold a chunk's 4-bit codes, and their mask."""
+    CODES: tl.constexpr = t.nibble_lanes.shape[0]
+    if CODES == 2:
+        state = state.to(tl.pointer_type(tl.uint8))
+    words, row_words = tl.arange(0, c.columns.shape[0] // CODES) + c.column // CODES, (t.columns + 1) // CODES
+    addresses = (
+        state + tl.cast(c.row, tl.int64) * row_words + (t.row_lanes[:, None] * row_words + words[None, :])
+    )
+    return addresses, c.has_row[:, None] & (words * CODES < c.end_column)[None, :]
+
+
+@triton.jit
+def _load_nibbles(t: Tile, state: tl.tensor, c: Chunk) -> tl.tensor:
+    """Each code is shifted to the top of a word and back, with its sign."""
+    addresses, mask = _nibble_words(t, state, c)
+    words = tl.load(addresses, mask, other=0).to(tl.int32)
+    codes = (words[:, :, None] << (-4 * t.nibble_lanes + 28)[None, None, :]) >> 28
+    return tl.reshape(codes, c.offset.shape).to(tl.float32)
+
+
+@triton.jit
+def _store_nibbles(t: Tile, state: tl.tensor, c: Chunk, codes: tl.tensor) -> None:
+    addresses, mask = _nibble_words(t, state, c)
+    nibbles = tl.reshape(codes.to(tl.int32) & 0x0F, (mask.shape[0], mask.shape[1], t.nibble_lanes.shape[0]))
+    words = tl.sum(nibbles << (4 * t.nibble_lanes)[None, None, :], axis=2)
+    tl.store(addresses, words.to(addresses.dtype.element_ty), mask)
+
+
+@triton.jit
 def load_state(t: Tile, state: tl.tensor, c: Chunk, scales: tl.tuple) -> tl.tensor:
     values = chunk_of_zeros(t)
-    if state.dtype.element_ty != tl.int32:
+    if state.dtype.element_ty == tl.uint16:
+        values = _load_nibbles(t, state, c) * (scales[0] * (1 / _TOP_NIBBLE))[:, None]
+    elif state.dtype.element_ty != tl.int32:
         values = load(state, c)
     if state.dtype.element_ty == tl.uint8:
         depth = ((-values + _LOG_STEPS + 1) * scales[1][:, None]).to(tl.int32)
@@ -316,7 +357,11 @@ def store_state(
             rises = level - below * below > _fractions(t, c) * (2 * below + 1)
             code = tl.minimum(tl.where(rises, below + 1, below), _TOP_CODE)
         else:
-            code = tl.floor(tl.sqrt(level) + 0.5)
+            dither = ((t.step * _DITHER_STRIDE) % _DITHER_PERIOD).to(tl.float32) + 0.5
+            code = tl.floor(tl.sqrt(level) + tl.where(load_grad(t, c) == 0, dither / _DITHER_PERIOD, 0.5))
         values = tl.where(values < 0, -code, code)
-    if state.dtype.element_ty != tl.int32:
+    if state.dtype.element_ty == tl.uint16:
+        code = tl.floor(tl.abs(values) * _TOP_NIBBLE + _fractions(t, c))
+        _store_nibbles(t, state, c, tl.where(values < 0, -code, code))
+    elif state.dtype.element_ty != tl.int32:
         tl.store(state + c.base + c.offset, values.to(state.dtype.element_ty), c.mask)

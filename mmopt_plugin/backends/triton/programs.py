@@ -98,9 +98,11 @@ def run_stage(
         _field(fields, "global_numel").to(tl.float32),
         _field(fields, "stochastic") != 0,
         _field(fields, "counter"),
+        _field(fields, "step"),
         _field(fields, "scale_eps").to(tl.int32).to(tl.float32, bitcast=True),
         tl.arange(0, ROWS),
         tl.arange(0, COLUMNS),
+        tl.arange(0, 2 if VECTOR == 1 else VECTOR),
         (0, 0, 0, 0)[:KEPT],
     )
     row = settings + tensor * _count(NAMES)
