@@ -109,6 +109,8 @@ def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[st
 
 def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[str, Any]:
     merged = {**group, **settings, **{key: group[key] for key in _OF_THESE_WEIGHTS if key in group}}
+    if isinstance(merged.get("betas"), (list, tuple)):
+        merged["betas"] = tuple(map(foreign.plain_number, merged["betas"]))
     # A schedule may end a rounding error below zero, and that must not cost the run.
     merged.update(checked({**merged, "lr": abs(merged["lr"])}, algorithm.all_checks), lr=merged["lr"])
     return merged

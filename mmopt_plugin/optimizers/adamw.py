@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from mmopt_plugin import log
 from mmopt_plugin.algorithms.adamw import adamw
 from mmopt_plugin.engine import validation
-from mmopt_plugin.engine.algorithm import Group
-from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
+from mmopt_plugin.optimizers import stand_in
+from mmopt_plugin.optimizers.base import arguments
 from mmopt_plugin.optimizers.docstrings import documented
 
-_FIXED = {
-    "capturable": (False, "a step cannot be captured in a CUDA graph"),
-    "differentiable": (False, "autograd cannot see through the kernels"),
-    "args": (None, "pass each setting by its name"),
-    "percentile_clipping": (100, "clip the gradients before the step instead"),
-    "block_wise": (True, "8-bit state is always kept in blocks"),
-    "is_paged": (False, "the state stays on the weight's device"),
-}
 _ARGUMENTS = dict(
     betas="``(β1, β2)``.",
     eps="``ε``.",
@@ -31,31 +22,8 @@ _ARGUMENTS = dict(
     maximize="climb the gradient.",
     foreach="torch's choice of implementation. Here ``backend`` makes that choice, and the log says so.",
     fused="like ``foreach``. The kernels are fused wherever they can run.",
-    **{name: f"must be {value}: {because}." for name, (value, because) in _FIXED.items()},
+    **stand_in.ARGUMENTS,
 )
-
-
-class _AdamW(FusedOptimizer):
-    _valid_bits: ClassVar[validation.Check]
-    _group_bits: ClassVar[validation.Check]
-
-    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        type(self)._valid_bits("optim_bits", defaults.pop("optim_bits"))
-        super().__init__(params, self._respell(defaults))
-
-    def _respell(self, settings: Group) -> dict[str, Any]:
-        respelt = dict(settings)
-        if "optim_bits" in respelt:
-            type(self)._group_bits("optim_bits", respelt.pop("optim_bits"))
-        for name in respelt.keys() & _FIXED.keys():
-            validation.only(*_FIXED[name])(name, respelt.pop(name))
-        foreach, fused = respelt.pop("foreach", None), respelt.pop("fused", None)
-        if (foreach is not None or fused is False) and not fused:
-            log.logger.info(
-                f"{type(self).__name__}: foreach and fused choose among torch's implementations. Ours "
-                "takes its fused kernels, or plain torch with backend='reference'."
-            )
-        return respelt
 
 
 @documented(
@@ -63,9 +31,9 @@ class _AdamW(FusedOptimizer):
     **_ARGUMENTS,
     amsgrad="divide by the running maximum of ``v``. It costs 4 bytes per parameter, and has no kernel.",
     optim_bits="must be 32. For 8 there is :class:`AdamW8bit`.",
-    min_8bit_size="bitsandbytes' argument, which has no effect on 32-bit state there either.",
+    min_8bit_size=stand_in.NO_EFFECT_IN_32_BITS,
 )
-class AdamW(_AdamW):
+class AdamW(stand_in.StandIn):
     """torch's AdamW, with bf16 weights that learn, skipped bad gradients, and steps in the backward pass::
 
         m ← β1·m + (1 − β1)·g;   v ← β2·v + (1 − β2)·g²
@@ -75,7 +43,7 @@ class AdamW(_AdamW):
     """
 
     _algorithm = adamw(quantised=False)
-    _valid_bits = _group_bits = validation.only(32, "for 8-bit state, use AdamW8bit")
+    _check_bits = validation.only(32, "for 8-bit state, use AdamW8bit")
 
     def __init__(
         self,
@@ -84,12 +52,12 @@ class AdamW(_AdamW):
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         cautious: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
-        amsgrad: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -111,12 +79,11 @@ class AdamW(_AdamW):
     amsgrad="must be False, as in bitsandbytes.",
     optim_bits="8, or bitsandbytes' default of 32, which there too means 8 bits in this class.",
 )
-class AdamW8bit(_AdamW):
+class AdamW8bit(stand_in.StandIn):
     """:class:`AdamW` with both moments in 8 bits: 2 bytes per parameter, at the same settings."""
 
     _algorithm = adamw(quantised=True)
-    _valid_bits = validation.number(lambda x: x in (8, 32), "8 or 32")
-    _group_bits = validation.only(8, "to keep a group's state in 32 bits, give it a larger min_8bit_size")
+    _check_bits = stand_in.ONLY_8_BITS
 
     def __init__(
         self,
@@ -125,23 +92,24 @@ class AdamW8bit(_AdamW):
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
         *,
         cautious: bool = False,
         block_size: int = 256,
-        min_8bit_size: int = 4096,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
-        amsgrad: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
-        optim_bits: int = 32,
-        args: Any = None,
         percentile_clipping: float = 100,
         block_wise: bool = True,
         is_paged: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        validation.number(lambda x: x in (8, 32), "8 or 32")("optim_bits", optim_bits)
+        super().__init__(params, arguments(locals(), "optim_bits"))

@@ -1,19 +1,30 @@
-"""Lion, in 32 and in 8 bits."""
+"""Lion, in 32 and in 8 bits, with the arguments that configs pass to lion-pytorch's and bitsandbytes'."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin.algorithms.lion import lion
-from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
+from mmopt_plugin.engine import validation
+from mmopt_plugin.optimizers import stand_in
+from mmopt_plugin.optimizers.base import arguments
 from mmopt_plugin.optimizers.docstrings import documented
 
 
-@documented("lr=1e-4", betas="``(β1, β2)``.")
-class Lion(FusedOptimizer):
+@documented(
+    "lr=1e-4",
+    betas="``(β1, β2)``.",
+    use_triton="lion-pytorch's switch for its kernel. Ours are fused wherever they can run.",
+    decoupled_weight_decay="must be False. lion-pytorch's True divides ``λ`` by the first ``lr``.",
+    optim_bits="must be 32. For 8 there is :class:`Lion8bit`.",
+    min_8bit_size=stand_in.NO_EFFECT_IN_32_BITS,
+    **stand_in.ARGUMENTS,
+)
+class Lion(stand_in.StandIn):
     """Sign descent with two momentum rates. Every weight moves by exactly ``lr``::
 
     p ← p·(1 − lr·λ) − lr · sign(β1·m + (1 − β1)·g)
@@ -21,6 +32,7 @@ class Lion(FusedOptimizer):
     """
 
     _algorithm = lion(quantised=False)
+    _check_bits = validation.only(32, "for 8-bit state, use Lion8bit")
 
     def __init__(
         self,
@@ -32,15 +44,28 @@ class Lion(FusedOptimizer):
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
+        use_triton: bool = False,
+        decoupled_weight_decay: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: float = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        validation.count("min_8bit_size", min_8bit_size)
+        validation.only(False, "divide weight_decay by lr instead, which is all that it does")(
+            "decoupled_weight_decay", decoupled_weight_decay
+        )
+        super().__init__(params, arguments(locals(), "use_triton", "decoupled_weight_decay", "min_8bit_size"))
 
 
-@documented("lr=1e-4", betas="``(β1, β2)``.")
-class Lion8bit(FusedOptimizer):
+@documented("lr=1e-4", betas="``(β1, β2)``.", **stand_in.ARGUMENTS)
+class Lion8bit(stand_in.StandIn):
     """:class:`Lion` with its momentum in 8 bits."""
 
     _algorithm = lion(quantised=True)
+    _check_bits = stand_in.ONLY_8_BITS
 
     def __init__(
         self,
@@ -48,11 +73,15 @@ class Lion8bit(FusedOptimizer):
         lr: float | Tensor = 1e-4,
         betas: Sequence[float] = (0.9, 0.99),
         weight_decay: float = 0.0,
+        args: Any = None,
+        min_8bit_size: int = 4096,
         *,
         block_size: int = 2048,
-        min_8bit_size: int = 4096,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
+        percentile_clipping: float = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
     ) -> None:
         super().__init__(params, arguments(locals()))

@@ -14,7 +14,7 @@ _CAME_SIX = dict(
     lr=None, eps=(1e-30, 1e-16), clip_threshold=1.0, betas=(0.9, 0.999, 0.9999), weight_decay=0.0
 )
 _LION = dict(lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0)
-_ADAMW = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2)
+_ADAMW = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, amsgrad=False)
 _SGD = dict(lr=None, momentum=0, dampening=0, weight_decay=0, nesterov=False)
 _BNB = dict(args=None, min_8bit_size=4096, percentile_clipping=100, max_unorm=0.02)
 POSITIONAL = {
@@ -25,9 +25,9 @@ POSITIONAL = {
     "CautiousCAME": dict(lr=1e-3, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), weight_decay=0.0),
     "CautiousMuon": dict(lr=1e-3, weight_decay=0.0, momentum=0.95, nesterov=True),
     "AdamW": _ADAMW,
-    "AdamW8bit": _ADAMW,
+    "AdamW8bit": dict(_ADAMW, optim_bits=32, args=None, min_8bit_size=4096),
     "Lion": _LION,
-    "Lion8bit": _LION,
+    "Lion8bit": dict(_LION, args=None, min_8bit_size=4096),
     "CAdamW": dict(lr=5e-6, beta=0.965, weight_decay=3e-2, eps=1e-8),
     "DoWG": dict(r_epsilon=5e-7, clip=0.5),
     "DoWG8bit": dict(r_epsilon=1e-5, clip=0.5),
