@@ -15,10 +15,11 @@ from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses, reject_unknown
 from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
 
+_WARM_UP = ("num_warmup_steps", "warmup_ratio")
 SCHEDULE_ARGUMENTS = {
-    "constant": ("num_warmup_steps",),
-    "cosine": ("num_warmup_steps",),
-    "cosine_decay_to_constant": ("num_warmup_steps", "num_decay"),
+    "constant": _WARM_UP,
+    "cosine": (*_WARM_UP, "min_lr_ratio"),
+    "cosine_decay_to_constant": (*_WARM_UP, "num_decay"),
 }
 
 
@@ -31,17 +32,32 @@ def _warm_up_then_decay(step: int, *, warmup_steps: int, decay_end: int, final: 
     return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def lr_factor(name: str, args: Any, total_steps: int, lr_scale_ratio: float) -> Callable[[int], float]:
-    """The schedule as a function from the number of updates so far to a multiple of the learning rate."""
+def lr_factor(
+    name: str, args: Any, total_steps: int, lr_scale_ratio: float, accumulation: int = 1
+) -> Callable[[int], float]:
+    """The schedule as a function from the number of updates so far to a multiple of the learning rate.
+
+    ``accumulation`` is how many of the ``total_steps`` make one update, where those count batches.
+    """
     name = as_choice("lr_schedule", name, SCHEDULE_ARGUMENTS)
-    args = as_dict("lr_schedule_args", args)
+    args = _given(args)
     reject_unknown(f"lr_schedule_args (for {name!r})", args, SCHEDULE_ARGUMENTS[name])
     warmup_steps = as_int("lr_schedule_args.num_warmup_steps", args.get("num_warmup_steps", 0), minimum=0)
+    if warmup_share := as_float(
+        "lr_schedule_args.warmup_ratio", args.get("warmup_ratio", 0), minimum=0, maximum=1
+    ):
+        if warmup_steps:
+            raise ConfigError(
+                f"lr_schedule_args has both warmup_ratio and num_warmup_steps={warmup_steps}, perhaps from a "
+                "base config. Set one of them to None."
+            )
+        warmup_steps = math.ceil(round(warmup_share * total_steps / accumulation, 6))
 
     if name == "constant":
         decay_end, final = 0, 1.0
     elif name == "cosine":
-        decay_end, final = total_steps, 0.0
+        floor = as_float("lr_schedule_args.min_lr_ratio", args.get("min_lr_ratio", 0), minimum=0, maximum=1)
+        decay_end, final = total_steps, floor
     else:
         share = as_float("lr_schedule_args.num_decay", args.get("num_decay", 0.667))
         if not 0 <= share <= 1:
@@ -61,11 +77,12 @@ def build_lr_scheduler(
 ) -> LambdaLR:
     """Build the schedule that ``config.lr_schedule`` and ``config.lr_schedule_args`` describe.
 
-    Each schedule rises linearly from 0 over ``num_warmup_steps``. With
-    ``N = len(train_dataloader) * config.num_epochs``, ``"constant"`` then stays at the optimizer's lr,
-    ``"cosine"`` falls to 0 at step ``N``, and ``"cosine_decay_to_constant"`` falls to
-    ``lr / lr_scale_ratio`` at step ``int(N * num_decay)`` and stays there. As in PixArt, ``N`` counts
-    batches, so with ``config.gradient_accumulation_steps`` a cosine stops early, and a warning says where.
+    Each schedule rises linearly from 0 over ``num_warmup_steps``, or over the share ``warmup_ratio`` of the
+    run's updates. With ``N = len(train_dataloader) * config.num_epochs``, ``"constant"`` then stays at the
+    optimizer's lr, ``"cosine"`` falls to ``min_lr_ratio`` (by default 0) times that at step ``N``, and
+    ``"cosine_decay_to_constant"`` falls to ``lr / lr_scale_ratio`` at step ``int(N * num_decay)`` and stays
+    there. As in PixArt, ``N`` counts batches, so with ``config.gradient_accumulation_steps`` a cosine stops
+    early, and a warning says where.
 
     Args:
         config: a dict, ``Config`` or dataclass with these keys, at the top or under ``train``.
@@ -93,19 +110,24 @@ def build_lr_scheduler(
         raise ConfigError(f"The config has no lr_schedule. Valid: {', '.join(SCHEDULE_ARGUMENTS)}.")
 
     name = as_choice("lr_schedule", settings["lr_schedule"], SCHEDULE_ARGUMENTS)
-    total_steps = 0
-    if name != "constant":  # which also suits a stream of unknown length
+    args, total_steps, accumulation = _given(settings.get("lr_schedule_args")), 0, 1
+    if name != "constant" or args.get("warmup_ratio"):  # otherwise a stream of unknown length will do
         total_steps = len(train_dataloader) * as_int("num_epochs", settings.get("num_epochs"), minimum=1)
-    factor = lr_factor(name, settings.get("lr_schedule_args"), total_steps, lr_scale_ratio)
+    with contextlib.suppress(ConfigError):  # the script's own setting, which it may keep in any form
+        accumulation = as_int(
+            "gradient_accumulation_steps", settings.get("gradient_accumulation_steps"), minimum=1
+        )
+    factor = lr_factor(name, args, total_steps, lr_scale_ratio, accumulation)
     if name != "constant":
-        _warn_if_cut_short(name, factor, total_steps, settings.get("gradient_accumulation_steps"))
+        _warn_if_cut_short(name, factor, total_steps, accumulation)
     return LambdaLR(optimizer, factor)
 
 
-def _warn_if_cut_short(name: str, factor: Callable[[int], float], batches: int, accumulation: Any) -> None:
-    steps = 1
-    with contextlib.suppress(ConfigError):  # the script's own setting, which it may keep in any form
-        steps = as_int("gradient_accumulation_steps", accumulation, minimum=1)
+def _given(args: Any) -> dict[str, Any]:
+    return {key: value for key, value in as_dict("lr_schedule_args", args).items() if value is not None}
+
+
+def _warn_if_cut_short(name: str, factor: Callable[[int], float], batches: int, steps: int) -> None:
     updates = math.ceil(batches / steps)
     if factor(updates) != factor(batches):
         log.warn(

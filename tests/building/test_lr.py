@@ -72,6 +72,9 @@ def schedule(name, **args):
     [
         (schedule("constant", num_warmup_steps="4"), {0: 0, 1: 0.25, 4: 1, 119: 1}),
         (dict(lr_schedule="Constant", lr_schedule_args=None), {0: 1, 119: 1}),
+        (schedule("constant", warmup_ratio=0.07), {6: 6 / 7, 7: 1}),
+        (dict(schedule("constant", warmup_ratio=0.2), gradient_accumulation_steps=4), {4: 0.8, 5: 1}),
+        (schedule("cosine", warmup_ratio="0.1", min_lr_ratio=0.2), {5: 0.5, 55: 0.6, 100: 0.2, 119: 0.2}),
         (schedule("cosine", num_warmup_steps=10), {5: 0.5, 10: 1, 40: 0.75, 55: 0.5, 100: 0, 119: 0}),
         (
             schedule("cosine_decay_to_constant", num_warmup_steps=6),
