@@ -28,8 +28,9 @@ __all__ += _OPTIMIZERS
 log.connect()
 if "mmengine" in registry.register_all():
     from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
+    from mmopt_plugin.openmmlab.health_hook import HealthHook
     from mmopt_plugin.openmmlab.in_backward_wrapper import StepInBackwardOptimWrapper
     from mmopt_plugin.openmmlab.safe_resume_hook import SafeResumeHook
 
-    __all__ += ["AutoScaleLRHook", "SafeResumeHook", "StepInBackwardOptimWrapper"]
+    __all__ += ["AutoScaleLRHook", "HealthHook", "SafeResumeHook", "StepInBackwardOptimWrapper"]
 released_paths.keep_importable()

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator
 
 import torch.distributed as dist
 
+from mmopt_plugin.config.errors import LIST_BREAK, printable
+
 logger = logging.getLogger("mmopt_plugin")
 
 
@@ -53,10 +55,20 @@ def connect() -> None:
         logger.setLevel(logging.INFO)
     # By name, because the package may be imported afresh while the logger lives on.
     logger.handlers = [*(handler for handler in logger.handlers if handler.name != __name__), _handler]
+    logger.addFilter(_escape)
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """Warnings name the user's files. Only an info line may hold a table."""
+    text = printable(message := record.getMessage(), LIST_BREAK if record.levelno > logging.INFO else "\n")
+    if text != message:
+        record.msg, record.args = text, ()
+    return True
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A Python warning that is logged too, since hosts switch warnings off. The terminal gets one of them."""
+    message = printable(message, LIST_BREAK)
     with warnings.catch_warnings(record=True) as passed_the_filters:
         warnings.warn_explicit(message, category, logger.name, 0)
     if not passed_the_filters:

@@ -9,6 +9,8 @@ code that they serve, since each changes one object, or lasts for one step:
 - ``state_dict`` and ``load_state_dict`` of an optimizer that runs no hooks, such as bitsandbytes', in
   ``building/group_names.py``. Sana's group names must survive a load, and stay out of checkpoints.
 - The handlers of SIGINT and SIGTERM during a step, in ``engine/signals.py``. Half a step cannot be resumed.
+- ``sys.stdout`` and ``sys.stderr`` during our command, in ``safety/terminal.py``. A broken pipe would cost
+  the checkpoint.
 - A Numba function's ``_cache``, in ``backends/cpu``. Numba's own cache would load a damaged file.
 """
 

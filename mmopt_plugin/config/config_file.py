@@ -17,7 +17,7 @@ from mmengine import Config
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
-from mmopt_plugin.config.keys import lift_train_section, override
+from mmopt_plugin.config.keys import TextTypes, apply_overrides, lift_train_section
 from mmopt_plugin.config.syntax import parse_json, parse_yaml
 from mmopt_plugin.config.text_encoding import read_text
 from mmopt_plugin.config.values import DELETE_KEY, as_bool, as_dict
@@ -27,10 +27,15 @@ from mmopt_plugin.patches import reading_configs
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 
-def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None = None) -> Config:
+def read_config(
+    path: str | os.PathLike[str],
+    overrides: dict[str, Any] | None = None,
+    text_type_of: TextTypes = lambda _: None,
+) -> Config:
     """Read a Python, YAML or JSON config, apply dotted ``overrides`` and import its ``custom_imports``.
 
     Keys under ``train``, where Sana keeps them, come out at the top. Any mistake is a ``ConfigError``.
+    ``text_type_of`` says which of the trainer's keys take text, for overrides that are still ``Unread``.
     """
     filename = os.path.expanduser(path)
     _check_exists(filename)
@@ -39,8 +44,7 @@ def read_config(path: str | os.PathLike[str], overrides: dict[str, Any] | None =
         config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         limits.check_contents(config._cfg_dict)
         lift_train_section(config._cfg_dict, assigned)  # for the pure-Python style
-    for key, value in (overrides or {}).items():
-        override(config._cfg_dict, key, value)
+    apply_overrides(config, overrides or {}, text_type_of)
     for node in limits.walk(config._cfg_dict):
         if isinstance(node, dict):
             dict.pop(node, DELETE_KEY, None)

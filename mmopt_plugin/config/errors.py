@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+LIST_BREAK = "\n  "  # the only line break in our errors and warnings
 _FAULTS_SHOWN = 20
+_NAMES_SHOWN = 5
 # Control characters, line separators, overrides of the writing direction, and bytes that are no text.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -44,7 +46,13 @@ def listing(faults: Sequence[str]) -> str:
     """The first faults on a line each, and how many follow."""
     hidden = len(faults) - _FAULTS_SHOWN
     lines = [*faults[:_FAULTS_SHOWN], *([f"and {hidden:,} more"] if hidden > 0 else [])]
-    return "".join(f"\n  {printable(line)}" for line in lines)
+    return "".join(LIST_BREAK + printable(line) for line in lines)
+
+
+def first_few(names: Sequence[str]) -> str:
+    """For use within a sentence."""
+    hidden = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {hidden:,} more" * (hidden > 0)
 
 
 def printable(text: object, line_break: str | None = None) -> str:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Container
+import re
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any
 
 from mmengine import Config
 
-from mmopt_plugin.config.errors import ConfigError, reject_unknown
+from mmopt_plugin.config.command_line import Unread
+from mmopt_plugin.config.errors import ConfigError, first_few, reject_unknown
+from mmopt_plugin.log import warn
 
+TextTypes = Callable[[str], type | None]  # from a dotted key to what ``Unread.read`` takes
+_RUNNER_TEXTS: dict[str, type] = dict.fromkeys(("work_dir", "load_from", "experiment_name"), str)
+_STRING_OR_COMMENT = re.compile(r"""(?P<f>f)?("[^"\n]*"|'[^'\n]*')|#.*""")
 # Besides the arguments of Runner itself.
 _READ_FROM_RUNNER_CFG = (
     "activation_checkpointing",
@@ -43,9 +49,25 @@ def lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[st
         settings[key] = Config._merge_a_into_b({key: value}, inherited)[key] if merge else value
 
 
-def override(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
-    if is_runner_config(settings):
-        _refuse_idle_override(settings, dotted_key)
+def is_helper(key: str, cfg: Config) -> bool:
+    """Whether the config defines this name for its own use: a variable that it reads, or ``_name``."""
+    if key.startswith("_"):
+        return True
+    code = _STRING_OR_COMMENT.sub(lambda match: match[0] if match["f"] else "", cfg.text or "")
+    code = re.sub(r"(?m)^\s*\w+:", "", code)  # the keys of a base in YAML
+    is_python = str(cfg.filename).lower().endswith(".py")
+    return is_python and re.search(rf"(?<![\w/]){re.escape(key)}\b(?!\s*=[^=])", code) is not None
+
+
+def apply_overrides(cfg: Config, overrides: Mapping[str, Any], text_type_of: TextTypes) -> None:
+    if is_runner := is_runner_config(cfg._cfg_dict):
+        for key in overrides:
+            _check_runner_override(cfg, key, overrides)
+    for key, value in overrides.items():
+        _override(cfg._cfg_dict, key, value, _RUNNER_TEXTS.get if is_runner else text_type_of)
+
+
+def _override(settings: dict[str, Any], dotted_key: str, value: Any, text_type_of: TextTypes) -> None:
     parts = dotted_key.split(".")
     if not all(parts):
         raise ConfigError(f"--cfg-options: {dotted_key!r} is not a key. Write KEY=VALUE or KEY.SUBKEY=VALUE.")
@@ -54,8 +76,13 @@ def override(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
 
     def replaced(node: Any, depth: int) -> Any:
         if depth == len(parts):
-            merge = isinstance(node, dict) and isinstance(value, dict)
-            return Config._merge_a_into_b({"": dict(value)}, {"": node})[""] if merge else value
+            new = value
+            if isinstance(value, Unread):
+                # An optimizer's signature says more than its old value: loss_scale is "dynamic" or 512.
+                old = None if parts[0] in ("optimizer", "optim_wrapper") else node
+                new = value.read(text_type_of(".".join(parts)), old)
+            merge = isinstance(node, dict) and isinstance(new, dict)
+            return Config._merge_a_into_b({"": dict(new)}, {"": node})[""] if merge else new
         part = parts[depth]
         if node is None or isinstance(node, dict):
             node = {} if node is None else node
@@ -72,12 +99,41 @@ def override(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
     replaced(settings, 0)
 
 
-def _refuse_idle_override(settings: dict[str, Any], dotted_key: str) -> None:
+def _check_runner_override(cfg: Config, dotted_key: str, overrides: Collection[str]) -> None:
     """A Runner passes over the keys that it does not know, so the run would go ahead unchanged."""
     from mmengine.runner import Runner  # slow to import
 
-    key = dotted_key.partition(".")[0]
+    settings, key = cfg._cfg_dict, dotted_key.partition(".")[0]
     if key == "optimizer":
         raise ConfigError(f"--cfg-options {dotted_key}: a Runner reads optim_wrapper.{dotted_key} instead.")
-    valid = {*settings, *inspect.signature(Runner).parameters, *_READ_FROM_RUNNER_CFG}
-    reject_unknown("--cfg-options", [key], valid)
+    read = {*inspect.signature(Runner).parameters, *_READ_FROM_RUNNER_CFG}
+    reject_unknown("--cfg-options", [key], {*settings, *read})
+    if key in read:
+        return
+    sections = {name: value for name, value in dict.items(settings) if name in read}
+    uses = [place + dotted_key.removeprefix(key) for place in _places_of(dict.get(settings, key), sections)]
+    if uses and set(uses) <= set(overrides):
+        return
+    is_shared = re.search(rf"\b{re.escape(key)}:\s*&|_base_\.{re.escape(key)}\b", cfg.text or "")
+    if is_shared or is_helper(key, cfg):
+        raise ConfigError(
+            f"--cfg-options {dotted_key}: {key} is a variable that the config has already used, so this "
+            f"would change nothing. Edit the file, or set {first_few(uses) or 'the keys that use it'}."
+        )
+    warn(f"--cfg-options {dotted_key}: a Runner does not read {key}. Only your own code can, in runner.cfg.")
+
+
+def _places_of(wanted: Any, node: Any) -> Iterator[str]:
+    """The dotted keys that hold this value."""
+    items = (
+        dict.items(node)
+        if isinstance(node, dict)
+        else enumerate(node)
+        if isinstance(node, list | tuple)
+        else ()
+    )
+    for name, item in items:
+        if type(item) is type(wanted) and repr(item) == repr(wanted):
+            yield str(name)
+        else:
+            yield from (f"{name}.{place}" for place in _places_of(wanted, item))

@@ -17,6 +17,7 @@ import yaml
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.values import DATE_LIKE
 
 _TAG = "tag:yaml.org,2002:"
 _ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<short>\\["\\/bfnrt])|\\')
@@ -86,6 +87,8 @@ class _Loader(yaml.SafeLoader):
             return tag
         if value == "None":
             return _TAG + "null"
+        if DATE_LIKE.fullmatch(value):
+            return _TAG + "str"
         if re.fullmatch(r"[-+]?\d+(_\d+)*", value, re.ASCII):
             return _TAG + "int"
         if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value, re.ASCII):

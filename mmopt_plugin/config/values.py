@@ -12,12 +12,16 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, get_type_hints
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_unknown
 
 # mmengine and mmcv leave it in a config wherever no base had anything to delete.
 DELETE_KEY = "_delete_"
+# Such as 2024_05_01. Python would read a number, but nobody groups a number's digits so.
+DATE_LIKE = re.compile(r"\d+(_\d+)*?_\d\d?(_\d+)*")
 _BOUNDS = {
     "minimum": (operator.ge, "at least"),
     "maximum": (operator.le, "at most"),
@@ -39,6 +43,17 @@ def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) 
         elif field.default is dataclasses.MISSING:
             raise ConfigError(f"The config has no {key}, which has no default.")
     return cls(**values)
+
+
+def text_type(cls: type, name: str) -> type | None:
+    """``str`` if that field of a ``read_settings`` class takes text or a path, and ``list`` if several."""
+    hint = get_type_hints(cls).get(name)
+    for option in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
+        if option in (str, Path):
+            return str
+        if get_args(option) == (str,):
+            return list
+    return None
 
 
 def is_unset(value: Any) -> bool:

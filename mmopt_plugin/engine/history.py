@@ -6,18 +6,21 @@ The kernels leave each weight's outcome on the device, and nothing here makes th
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmopt_plugin import log
+from mmopt_plugin.config.errors import first_few
 
 _STEPS_BETWEEN_WARNINGS = 100
 _PAGE = 4096  # weights whose outcomes share one tensor
+_Page = tuple[torch.device, int]
 
 
 @contextmanager
@@ -28,49 +31,75 @@ def outside_inference_mode() -> Iterator[None]:
 
 
 class NonfiniteCounter:
+    """Counts on the device, and fetches the counts without waiting: on a GPU they arrive a little later."""
+
     def __init__(self, count: int = 0) -> None:
         self._inherited = self._reported = count
-        self._totals: dict[torch.device, Tensor] = {}
-        self._known: dict[torch.device, int] = {}
-        self._in_flight: dict[torch.device, tuple[Tensor, Any]] = {}
+        # For each weight of a page: how many of its gradients were bad, and how many of the last in a row.
+        self._counts: dict[_Page, Tensor] = {}
+        self._known: dict[_Page, np.ndarray] = {}
+        self._in_flight: dict[_Page, tuple[Tensor, Any]] = {}
+        self._named: dict[int, int] = {}  # each weight's count at the last warning
         self._steps = self._quiet_until = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.read(),)
 
     def read(self) -> int:
-        return self._inherited + sum(int(total) for total in self._totals.values())
+        return self._inherited + sum(int(counts[0].sum()) for counts in self._counts.values())
 
-    def record(self, outcomes: Sequence[Tensor], optimizer_name: str) -> None:
+    def in_a_row(self) -> dict[int, int]:
+        """For each weight whose last gradient was bad, by its index. Exact once the host has waited."""
+        self._receive()
+        return self._by_index(1)
+
+    def record(self, outcomes: Mapping[_Page, Tensor], optimizer_name: str, names: Mapping[int, str]) -> None:
+        """Without ``outcomes``, every gradient of the step was good."""
         self._steps += 1
-        for outcome in outcomes:
-            if not outcome.is_meta:
-                total = outcome[:, 0].sum().long() + self._totals.get(outcome.device, 0)
-                self._totals[outcome.device] = total
-        for total in self._totals.values():
-            self._poll(total)
-        count = self._inherited + sum(self._known.values())
+        if not (outcomes or self._counts):
+            return
+        for page in self._counts.keys() - outcomes.keys():
+            self._counts[page][1].zero_()
+        for page, outcome in outcomes.items():
+            if outcome.is_meta:
+                continue
+            if page not in self._counts:
+                self._counts[page] = torch.zeros(2, _PAGE, dtype=torch.int64, device=outcome.device)
+            counts, is_bad = self._counts[page], outcome[:, 0].long()
+            counts.add_(is_bad)[1].mul_(is_bad)
+        self._fetch()
+        count = self._inherited + sum(int(known[0].sum()) for known in self._known.values())
         if count > self._reported and self._steps >= self._quiet_until:
             self._reported, self._quiet_until = count, self._steps + _STEPS_BETWEEN_WARNINGS
+            before, self._named = self._named, self._by_index(0)
+            new = [names.get(i, f"parameter {i}") for i, bad in self._named.items() if bad > before.get(i, 0)]
             log.warn(
-                f"{optimizer_name} skipped a non-finite gradient (NaN, inf, or too large to square), {count} "
-                "so far. It reached neither weights nor state. See optimizer.nonfinite_count.",
+                f"{optimizer_name} skipped a non-finite gradient (NaN, inf, or too large to square) of "
+                f"{first_few(new)}, {count} so far. It reached neither weights nor state. See "
+                "optimizer.nonfinite_count.",
                 RuntimeWarning,
             )
 
-    def _poll(self, total: Tensor) -> None:
-        device = total.device
-        if device.type != "cuda":
-            if device.type == "cpu" or self._steps % _STEPS_BETWEEN_WARNINGS == 1:
-                self._known[device] = int(total)
-            return
-        if device in self._in_flight:
-            copy, arrived = self._in_flight[device]
-            if not arrived.query():
-                return
-            self._known[device] = int(copy)
-        copy = total.to("cpu", non_blocking=True)
-        self._in_flight[device] = copy, torch.cuda.current_stream(device).record_event()
+    def _by_index(self, row: int) -> dict[int, int]:
+        return {
+            number * _PAGE + int(place): int(known[row, place])
+            for (_, number), known in self._known.items()
+            for place in known[row].nonzero()[0]
+        }
+
+    def _fetch(self) -> None:
+        self._receive()
+        for page, counts in self._counts.items():
+            if not counts.is_cuda:
+                if counts.is_cpu or self._steps % _STEPS_BETWEEN_WARNINGS == 1:
+                    self._known[page] = counts.cpu().numpy()
+            elif page not in self._in_flight:
+                copy = counts.to("cpu", non_blocking=True)
+                self._in_flight[page] = copy, torch.cuda.current_stream(counts.device).record_event()
+
+    def _receive(self) -> None:
+        for page in [page for page, (_, arrived) in self._in_flight.items() if arrived.query()]:
+            self._known[page] = self._in_flight.pop(page)[0].numpy()
 
 
 @dataclass
@@ -84,7 +113,8 @@ class History:
 
     def __post_init__(self) -> None:
         self.stepped: set[int] = set()  # the indices of the weights whose outcomes are not yet recorded
-        self._outcomes: dict[tuple[torch.device, int], Tensor] = {}
+        self.names: dict[int, str] = {}  # what a message calls each weight, by its index
+        self._outcomes: dict[_Page, Tensor] = {}
 
     def is_news(self, topic: str) -> bool:
         is_new = topic not in self.already_said
@@ -103,14 +133,16 @@ class History:
             return
         pages, count, self.stepped = list(self._outcomes.values()), len(self.stepped), set()
         if self.step_sizes is None and all(page.is_cpu and not page.numpy().any() for page in pages):
-            self.nonfinite.record([], optimizer_name)  # nothing to add, which NumPy finds much sooner
+            self.nonfinite.record(
+                {}, optimizer_name, self.names
+            )  # nothing to add, which NumPy finds much sooner
             return
         with outside_inference_mode():
             if self.step_sizes is not None:
                 total = torch.stack([page[:, 1].sum().to(pages[0].device) for page in pages]).sum()
                 self.step_sizes.append(total / count)
             try:
-                self.nonfinite.record(pages, optimizer_name)
+                self.nonfinite.record(self._outcomes, optimizer_name, self.names)
             finally:  # its warning may have been made an error
                 for page in pages:
                     page.zero_()

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import heapq
 import math
-from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from mmengine.hooks import Hook
 
 from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
-
-# Kept in each group, so that a checkpoint restores it exactly when it restores the group's lr.
-_APPLIED_RATIO = "auto_lr_ratio"
-_LR_FIELDS = ("initial_lr", "max_lr", "min_lr")  # the last two are OneCycleLR's
+from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lr, wrappers_of
+from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
 
 
 class AutoScaleLRHook(Hook):
@@ -62,7 +55,7 @@ class AutoScaleLRHook(Hook):
 
     def _note_configured_lrs(self, runner: Any) -> None:
         for name, wrapper in wrappers_of(runner).items():
-            self._configured_lrs.setdefault(name, [_unscheduled_lr(group) for group in wrapper.param_groups])
+            self._configured_lrs.setdefault(name, [unscheduled_lr(group) for group in wrapper.param_groups])
 
     def before_train(self, runner: Any) -> None:
         # The first call after a checkpoint is loaded. The schedulers have long taken their first step.
@@ -72,11 +65,9 @@ class AutoScaleLRHook(Hook):
                 "Remove the hook, and write the scaled lr in the config."
             )
         for name, wrapper in wrappers_of(runner).items():
-            schedulers = runner.param_schedulers or []
-            schedulers = schedulers[name] if isinstance(schedulers, dict) else schedulers
-            self._scale(runner, name, wrapper, [s for s in schedulers if s.param_name == "lr"])
+            self._scale(runner, name, wrapper)
 
-    def _scale(self, runner: Any, name: str, wrapper: Any, schedulers: list[Any]) -> None:
+    def _scale(self, runner: Any, name: str, wrapper: Any) -> None:
         factors = (_batch_size(runner.train_dataloader), runner.world_size, wrapper._accumulative_counts)
         batch_size = math.prod(factors)
         ratio = self.scaling.ratio(batch_size)
@@ -84,7 +75,7 @@ class AutoScaleLRHook(Hook):
         applied = list(map(_applied_ratio, groups, self._configured_lrs[name]))
 
         # With several groups, the last is mmengine's record of the base settings.
-        arithmetic = self.scaling.arithmetic(_unscheduled_lr(groups[-1]) / applied[-1], batch_size)
+        arithmetic = self.scaling.arithmetic(unscheduled_lr(groups[-1]) / applied[-1], batch_size)
         runner.logger.info(
             f"AutoScaleLRHook{name and f' ({name})'}: batch {factors[0]} x {factors[1]} process(es) x "
             f"accumulation {factors[2]} = {batch_size}; {arithmetic}"
@@ -94,26 +85,16 @@ class AutoScaleLRHook(Hook):
                 f"AutoScaleLRHook: the checkpoint's lr was scaled by {applied[0]:.6g}, and a batch size of "
                 f"{batch_size} needs {ratio:.6g}. Rescaling the rest of the schedule."
             )
-        if any(earlier != ratio for earlier in applied):
-            floor = _lr_owed_to_eta_min(schedulers, runner.train_dataloader)
-            for group, earlier in zip(groups, applied, strict=True):
-                _rescale(group, ratio / earlier, floor)
+        rescale_schedule(runner, name, "lr", [ratio / earlier for earlier in applied])
         for group in groups:
-            group[_APPLIED_RATIO] = ratio
-        for scheduler in schedulers:
-            scheduler.base_values = [group.get("initial_lr", group["lr"]) for group in groups]
-            scheduler._last_value = [group["lr"] for group in groups]
-
-
-def _unscheduled_lr(group: dict[str, Any]) -> float:
-    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+            group[APPLIED_RATIO] = ratio
 
 
 def _applied_ratio(group: dict[str, Any], configured_lr: float) -> float:
-    if _APPLIED_RATIO in group:
-        return group[_APPLIED_RATIO]
+    if APPLIED_RATIO in group:
+        return group[APPLIED_RATIO]
     # A new run, or a checkpoint whose lr was scaled in some other way or not at all.
-    lr = _unscheduled_lr(group)
+    lr = unscheduled_lr(group)
     return lr / configured_lr if lr and configured_lr else 1.0
 
 
@@ -122,34 +103,3 @@ def _batch_size(dataloader: Any) -> int:
     if size is None:
         raise ConfigError("AutoScaleLRHook: neither train_dataloader nor its batch sampler has a batch_size.")
     return size
-
-
-def _rescale(group: dict[str, Any], factor: float, floor: float) -> None:
-    group["lr"] = (group["lr"] - floor) * factor + floor
-    for field in group.keys() & _LR_FIELDS:
-        group[field] = group[field] * factor
-
-
-def _lr_owed_to_eta_min(schedulers: list[Any], dataloader: Any) -> float:
-    """The part of the current lr that does not scale, because ``eta_min`` is an absolute value.
-
-    Each scheduler maps the lr to ``a * lr + b``, so that part is what the steps so far make of an lr of 0.
-    """
-    if not any(getattr(scheduler, "eta_min", None) for scheduler in schedulers):
-        return 0.0
-    group = dict.fromkeys(("lr", *_LR_FIELDS), 0.0)
-    replicas = [copy.copy(s) for s in schedulers if not getattr(s, "need_val_args", False)]
-    for replica in replicas:
-        replica.optimizer = SimpleNamespace(param_groups=[group])
-        replica.base_values, replica.last_step = [0.0], -1
-
-    def steps_taken(index: int) -> Iterator[tuple[int, bool, int]]:
-        replica = replicas[index]
-        period = len(dataloader) if replica.by_epoch else 1
-        for step in range(replica.begin, min(replica.end, replica._global_step + 1)):
-            yield step * period, replica.by_epoch, index
-
-    for _, _, index in heapq.merge(*map(steps_taken, range(len(replicas)))):
-        replicas[index].last_step += 1
-        group["lr"] = replicas[index]._get_value()[0]
-    return group["lr"]

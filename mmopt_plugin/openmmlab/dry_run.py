@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -46,10 +45,6 @@ def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iter
         print(text)
 
 
-def planned_processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
 def describe_state(optimizer: Optimizer) -> str:
     """The size of its state, beside AdamW's."""
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
@@ -70,7 +65,7 @@ def as_size(size: float) -> str:
     return f"{float(f'{size / (scale or 1):.3g}'):g} {unit}"
 
 
-def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None) -> None:
+def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None, processes: int) -> None:
     """Each optimizer's groups and the size of its state, and then how its lr is scaled."""
     wrapper = copy.deepcopy(cfg.optim_wrapper)
     constructor = _find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
@@ -83,7 +78,7 @@ def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None) -> None:
             if (inner := spec.without_zero()) is not spec:
                 entry["optimizer"] = dict(type=inner.cls, **inner.arguments)
             if scaling:
-                arithmetic.append(f"{name and name + ': '}{_scale(entry, spec, scaling, cfg)}")
+                arithmetic.append(f"{name and name + ': '}{_scale(entry, spec, scaling, cfg, processes)}")
             _use_plain_wrapper(entry, check=is_ours)
 
     def describe(model: torch.nn.Module) -> Iterator[str]:
@@ -104,9 +99,8 @@ def _find_constructor(name: Any) -> Any:
     raise ConfigError(f"optim_wrapper.constructor: unknown constructor {name!r}. {hint}")
 
 
-def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config) -> str:
+def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config, processes: int) -> str:
     batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
-    processes = planned_processes()
     accumulation = as_int("optim_wrapper.accumulative_counts", entry.get("accumulative_counts", 1))
     total = batch * processes * accumulation
     if (lr := spec.base_values.get("lr")) is None:

@@ -40,6 +40,7 @@ class StepInBackwardOptimWrapper(OptimWrapper):
         except (RuntimeError, TypeError, ValueError) as error:
             raise ConfigError(f"optim_wrapper: {type(self).__name__} cannot be used. {error}") from error
         self.optimizer._backward_hooks.is_paused = True
+        self.max_norm = (clip_grad or {}).get("max_norm")
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # Another wrapper's loss, as in a GAN, may reach these weights too, and must not step them.

@@ -7,7 +7,6 @@ from typing import Any
 
 from mmengine import Config
 from mmengine.device import get_device
-from mmengine.hooks import Hook
 
 from mmopt_plugin.building.hosts import SCOPE, package_of
 from mmopt_plugin.building.optim_wrappers import is_entry, read_wrapper_settings
@@ -18,8 +17,6 @@ from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature, from_text
 from mmopt_plugin.config.values import as_dict
-from mmopt_plugin.engine.loading import layout_mismatch
-from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
 _OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")
@@ -111,30 +108,6 @@ def check_momentum_schedulers(cfg: Config) -> None:
         )
 
 
-class CheckResumedGroupsHook(Hook):
-    """Refuses to resume from the checkpoint of other optimizers, or of other groups."""
-
-    priority = "LOWEST"  # after any hook of the user's that mends the checkpoint
-
-    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        saved, wrappers = checkpoint.get("optimizer") or {}, wrappers_of(runner)
-        states = {"": saved} if "param_groups" in saved else saved
-        # A sharding strategy saves its optimizers in a form of its own.
-        is_plain = all(isinstance(state, dict) and "param_groups" in state for state in states.values())
-        if not (runner.cfg.get("resume") and wrappers and is_plain):
-            return
-        if not states.keys() <= wrappers.keys():
-            there, here = ("one optimizer" if "" in side else list(side) for side in (states, wrappers))
-            raise ConfigError(
-                f"optim_wrapper does not fit the checkpoint: it has {there}, and the config has {here}. "
-                "Resume with the earlier optim_wrapper, or set load_from without resume to load the weights."
-            )
-        for name, state in states.items():
-            if mismatch := layout_mismatch(state["param_groups"], wrappers[name].optimizer.param_groups):
-                which = f"for {name}, " if name else ""
-                raise ConfigError(f"optim_wrapper does not fit the checkpoint: {which}{mismatch}.")
-
-
 def add_hooks(cfg: Config) -> ScalingRule | None:
     """``auto_lr`` is replaced by its hook, so the config saved in the work dir scales once too."""
     hooks = _as_list(cfg.get("custom_hooks"))
@@ -153,8 +126,9 @@ def add_hooks(cfg: Config) -> ScalingRule | None:
         raise ConfigError(
             "auto_lr and mmengine's auto_scale_lr would both scale the learning rate. Keep one."
         )
-    if "SafeResumeHook" not in by_name:
-        hooks.append(dict(type="mmopt_plugin.SafeResumeHook"))
+    hooks += [
+        dict(type=f"{SCOPE}.{name}") for name in ("HealthHook", "SafeResumeHook") if name not in by_name
+    ]
     cfg.custom_hooks = hooks
     return scaling
 

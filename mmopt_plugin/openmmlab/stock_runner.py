@@ -18,6 +18,8 @@ from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.openmmlab import runner_settings
 from mmopt_plugin.openmmlab.dry_run import dry_run_runner_config
+from mmopt_plugin.openmmlab.early_stopping import ScoreHistoryHook
+from mmopt_plugin.openmmlab.resumed_settings import ResumedSettingsHook
 from mmopt_plugin.openmmlab.safe_save import save_stopped
 from mmopt_plugin.openmmlab.stop_hook import StopHook
 from mmopt_plugin.safety.checkpoint_files import check_nothing_is_missing, newest_checkpoint
@@ -25,7 +27,7 @@ from mmopt_plugin.safety.processes import is_under_torchrun, process_group
 from mmopt_plugin.safety.work_dir import running_in
 
 
-def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
+def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool, processes: int = 1) -> None:
     """Train as OpenMMLab's own ``tools/train.py`` would; or, in a dry run, print the groups and the lr."""
     cfg = copy.deepcopy(cfg)
     runner_settings.check_keys(cfg)
@@ -38,7 +40,7 @@ def run_stock_config(cfg: Config, *, resume: bool, dry_run: bool) -> None:
         runner_settings.check_momentum_schedulers(cfg)
         scaling = runner_settings.add_hooks(cfg)
         if dry_run:
-            dry_run_runner_config(cfg, scaling)
+            dry_run_runner_config(cfg, scaling, processes)
             return
     _train(cfg, resume)
 
@@ -52,7 +54,8 @@ def _train(cfg: Config, resume: bool) -> None:
         with _processes(cfg):
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
             log.write_early_lines(runner.logger)
-            runner.register_hook(runner_settings.CheckResumedGroupsHook())
+            runner.register_hook(ResumedSettingsHook())
+            runner.register_hook(ScoreHistoryHook())
             runner.register_hook(StopHook(stop, functools.partial(save_stopped, runner)))
             runner.train()
 

@@ -36,7 +36,7 @@ class StopHook(Hook):
         if not all(wrapper.should_update() for wrapper in wrappers_of(runner).values()):
             return
         if self.polls or runner.world_size == 1:
-            self.request.agreed = int(self.request.poll())
+            self.request.ask()
         if self.request.agreed:
             self.save(batch_idx)
             runner.call_hook("after_run")  # which closes TensorBoard's files

@@ -54,6 +54,16 @@ class StopRequest:
         all_reduce(number := torch.full((), float(self._number), device=device), op="max")
         return number
 
+    def ask(self) -> bool:
+        """Poll, and read the answer at once."""
+        self.agreed = int(self.poll())
+        return bool(self.agreed)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether this process has had one, or has heard of one. It asks no other."""
+        return bool(self._number or self.agreed)
+
     def end(self, steps: int) -> None:
         """The last update is saved. Stop here if the processes have agreed to; later signals act as usual."""
         self._stop_listening()

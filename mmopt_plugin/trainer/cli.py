@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import ast
-import contextlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import ConfigError, did_you_mean, opencv_cure
+from mmopt_plugin.config.command_line import Unread
+from mmopt_plugin.config.errors import LIST_BREAK, ConfigError, did_you_mean, opencv_cure, printable
+from mmopt_plugin.safety.terminal import outliving_the_terminal
 from mmopt_plugin.safety.writing import NO_ROOM, no_room_message
 
 _TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
+@outliving_the_terminal()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.device_memory and not args.dry_run:
-        parser.error("--device-memory goes with --dry-run")
+    if (args.device_memory or args.processes) and not args.dry_run:
+        parser.error("--device-memory and --processes go with --dry-run. To train on several, use torchrun")
+    if args.format and not args.export:
+        parser.error("--format goes with --export")
     if args.export and args.resume:
         parser.error("--export trains nothing, so it does not go with --resume")
     try:
@@ -34,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.errno in NO_ROOM:
             message = no_room_message(error, "the work dir")
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {printable(message, LIST_BREAK)}", file=sys.stderr)
         return 1
     except ImportError as error:
         if not (cure := opencv_cure(error)):
@@ -42,8 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}.{cure}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
-        with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
-            print(str(stop) or "Interrupted.", file=sys.stderr)
+        print(printable(stop) or "Interrupted.", file=sys.stderr)
         return getattr(stop, "exit_status", 130)
     return 0
 
@@ -84,8 +85,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="the card that --dry-run plans for, as in 12GB (default: this one)",
     )
+    parser.add_argument(
+        "--processes",
+        type=_count,
+        metavar="N",
+        help="the number of cards that --dry-run plans for (default: 1, or torchrun's)",
+    )
     action.add_argument(
         "--export", metavar="STEP", help="export the checkpoint of that step, or that file; train nothing"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("merged", "pth"),
+        type=str.lower,
+        help="with --export: a whole diffusers transformer with any LoRA merged in, or a .pth for Sana's and "
+        "PixArt's own code",
     )
     parser.add_argument(
         "--cfg-options",
@@ -99,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
 def _bytes(text: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([gm])(i?)b?)?\s*", text.lower())
     if not match or not float(match[1]):
@@ -106,25 +126,11 @@ def _bytes(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 if match[2] == "m" else 3))
 
 
-def _override(text: str) -> tuple[str, Any]:
+def _override(text: str) -> tuple[str, Unread]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    return key, _value(value)
-
-
-def _value(text: str) -> Any:
-    """Unlike mmengine's ``DictAction``, keep the spaces in paths and prompts."""
-    text = text.strip()
-    if re.fullmatch(r"\d+,\d+([eE][-+]?\d+)?", text):
-        return text  # more likely a decimal comma than a pair; the key's own check will say so
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, TypeError, ValueError):
-        pass
-    if text.startswith("[") and text.endswith("]"):
-        return [_value(item) for item in text[1:-1].split(",")]
-    return _WORDS.get(text.lower(), text)
+    return key, Unread(value)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -132,21 +138,22 @@ def _run(args: argparse.Namespace) -> None:
     path = find_config(args.cfg)
     from mmopt_plugin.config.config_file import read_config
     from mmopt_plugin.config.keys import is_runner_config
+    from mmopt_plugin.trainer.config import parse_config, text_type_of
 
     overrides = dict(args.cfg_options)
-    cfg = read_config(path, overrides)
+    cfg = read_config(path, overrides, text_type_of)
     cfg.work_dir = args.work_dir or cfg.get("work_dir") or f"work_dirs/{path.stem}"
+    processes = args.processes or int(os.environ.get("WORLD_SIZE", 1))
     if is_runner_config(cfg):
         if args.export or args.device_memory:
             raise ConfigError("--export and --device-memory are not for Runner configs.")
         from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 
-        run_stock_config(cfg, resume=args.resume, dry_run=args.dry_run)
+        run_stock_config(cfg, resume=args.resume, dry_run=args.dry_run, processes=processes)
         return
 
     if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
         raise ConfigError(f'The trainer needs {", ".join(missing)}: pip install "mmopt_plugin[train]"')
-    from mmopt_plugin.trainer.config import parse_config
     from mmopt_plugin.trainer.export import export_checkpoint
     from mmopt_plugin.trainer.plan import dry_run
     from mmopt_plugin.trainer.training_run import train
@@ -155,8 +162,8 @@ def _run(args: argparse.Namespace) -> None:
     if config.lora and importlib.util.find_spec("peft") is None:
         raise ConfigError('lora needs peft: pip install "mmopt_plugin[train]"')
     if args.dry_run:
-        dry_run(config, args.device_memory)
+        dry_run(config, args.device_memory, processes)
     elif args.export:
-        print(f"Exported to {export_checkpoint(config, args.export)}.")
+        print(f"Exported to {printable(export_checkpoint(config, args.export, args.format))}.")
     else:
         train(config, path, resume=args.resume)

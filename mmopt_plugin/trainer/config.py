@@ -14,7 +14,7 @@ from mmengine import Config
 
 from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.building.schedules import SCHEDULE_ARGUMENTS
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.errors import ConfigError, reject_unknown
 from mmopt_plugin.config.values import (
     as_bool,
     as_choice,
@@ -26,6 +26,7 @@ from mmopt_plugin.config.values import (
     as_texts,
     is_unset,
     read_settings,
+    text_type,
 )
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.data.settings import DigitsSettings, FolderSettings
@@ -42,9 +43,17 @@ def _component(key: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _hooks(key: str, value: Any) -> list[dict[str, Any]]:
-    hooks = value if isinstance(value, (list, tuple)) else [value]
-    return [_component(f"{key}[{index}]", hook) for index, hook in enumerate(hooks)]
+def _components(key: str, value: Any) -> list[dict[str, Any]]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [_component(f"{key}[{index}]", item) for index, item in enumerate(items)]
+
+
+def _visualizer(key: str, value: Any) -> dict[str, Any]:
+    given = as_dict(key, value)
+    reject_unknown(key, given, ("type", "name", "save_dir", "vis_backends"))
+    if str(given.get("type", "Visualizer")).endswith("Backend"):
+        raise ConfigError(f"{key}: write dict(vis_backends=[dict(type={given['type']!r})]).")
+    return {**given, "vis_backends": _components(f"{key}.vis_backends", given.get("vis_backends") or [])}
 
 
 def _auto_lr(key: str, value: Any) -> dict[str, Any] | None:
@@ -146,7 +155,8 @@ class TrainConfig:
     step_in_backward: Annotated[bool, as_bool] = False
     eval_steps: Annotated[int | None, _count] = None
     eval_sampling_steps: Annotated[int | None, _count] = None
-    custom_hooks: Annotated[list[dict[str, Any]] | None, _hooks] = None
+    custom_hooks: Annotated[list[dict[str, Any]] | None, _components] = None
+    visualizer: Annotated[dict[str, Any] | None, _visualizer] = None
 
     @cached_property
     def dataset(self) -> DigitsSettings | FolderSettings:
@@ -175,28 +185,19 @@ class TrainConfig:
             raise ConfigError("weight_dtype='bf16' needs mixed_precision='bf16' or 'no', not 'fp16'.")
         if not self.ema_rate and (self.ema_device or self.ema_every > 1):
             warn("ema_device and ema_every do nothing without ema_rate.")
-        if self.step_in_backward:
-            self._check_step_in_backward()
-
-    def _check_step_in_backward(self) -> None:
-        cures = {
-            "gradient_accumulation_steps=1": self.gradient_accumulation_steps > 1,
-            "gradient_clip=None": self.gradient_clip is not None,
-            "mixed_precision='no', or 'bf16' for a checkpoint that runs in it": self.mixed_precision
-            == "fp16",
-            "use_fsdp=False": self.use_fsdp,
-        }
-        if needed := [cure for cure, is_needed in cures.items() if is_needed]:
+        if self.step_in_backward and self.mixed_precision == "fp16":
             raise ConfigError(
-                "step_in_backward frees each gradient at once, so none can be added up, clipped by the whole "
-                f"norm, unscaled or shared. Turn it off, or set {' and '.join(needed)}."
+                "step_in_backward cannot go with fp16, whose loss scaler must see all gradients before any "
+                "step. Turn it off, or set mixed_precision='no', or 'bf16' for a checkpoint that runs in it."
             )
+
+    def as_values(self) -> dict[str, Any]:
+        return {field.name: _literal(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     def as_python(self) -> str:
         """A config file for the same run. mmengine's own dump sorts dicts, which reorders custom_keys."""
-        values = {field.name: _literal(getattr(self, field.name)) for field in dataclasses.fields(self)}
         text = "".join(
-            f"{key} = {pprint.pformat(value, sort_dicts=False)}\n" for key, value in values.items()
+            f"{key} = {pprint.pformat(value, sort_dicts=False)}\n" for key, value in self.as_values().items()
         )
         # mmengine fills in {{...}} before Python reads the file, even inside a prompt.
         return re.sub(r"(?<=\{)\{", r"\\x7b", text)
@@ -212,6 +213,15 @@ def _literal(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's and torch's numbers
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def text_type_of(dotted_key: str) -> type | None:
+    """See ``text_type``."""
+    section, _, name = dotted_key.rpartition(".")
+    if name.isdecimal():
+        return str if text_type_of(section) is list else None
+    cls = {"": TrainConfig, "data": FolderSettings, "lora": _Lora}.get(section)
+    return text_type(cls, name) if cls else None
 
 
 def parse_config(cfg: Config, overrides: Collection[str] = ()) -> TrainConfig:

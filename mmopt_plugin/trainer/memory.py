@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from mmopt_plugin.engine.in_backward import bucket_bytes
 from mmopt_plugin.openmmlab.dry_run import as_size
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
@@ -13,7 +14,7 @@ from mmopt_plugin.trainer.tasks.task import Sizes
 
 # The CUDA context, the libraries' workspaces and the allocator's gaps. An allowance, not a measurement.
 RESERVE = 1_000_000_000
-_8BIT_STATE = 1.03  # bytes per parameter
+_8BIT_STATE, _4BIT_STATE = 1.03, 0.55  # bytes per parameter
 _LORA_SHARE = 0.01  # about what rank 16 adds to these models
 # Each other phase's name in the plan, and what follows if the card has no room for it.
 _PHASES = {
@@ -32,6 +33,7 @@ class Footprint:
     trained: int
     frozen: int
     largest_trained: int
+    in_a_block: int  # parameters, trained or not
     state_bytes: int | None
     layers: int
     width: int
@@ -40,6 +42,7 @@ class Footprint:
     # What a block keeps for the backward pass, for each image token, in multiples of the width.
     kept: float
     kept_in_fp32: float
+    temporaries: int = 0  # the bytes that Muon's iteration needs during a step
 
     @classmethod
     def of(
@@ -58,6 +61,7 @@ class Footprint:
             trained=sum(trained),
             frozen=sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
             largest_trained=max(trained),
+            in_a_block=sum(p.numel() for p in transformer.transformer_blocks[0].parameters()),
             state_bytes=state_bytes,
             layers=model.num_layers,
             width=model.num_attention_heads * model.attention_head_dim,
@@ -72,17 +76,27 @@ class Footprint:
         shards = self.world_size if config.use_fsdp else 1
         frozen_size = 2 if config.weight_dtype == "bf16" else 4
         trained_size = 4 if config.lora else frozen_size
-        gradients = min(self.trained, 2 * self.largest_trained) if config.step_in_backward else self.trained
+        gradients = self.trained * trained_size
+        if config.step_in_backward and config.gradient_accumulation_steps == 1:
+            gradients = min(gradients, bucket_bytes(gradients) + self.largest_trained * trained_size)
         sharded = {
             "weights": self.trained * trained_size + self.frozen * frozen_size,
-            "gradients": gradients * trained_size,
+            "gradients": gradients,
             "optimizer state": self.state_bytes or 0,
             "average": 4 * self.trained if config.ema_rate and config.ema_device != "cpu" else 0,
         }
-        return {
-            **{name: size // shards for name, size in sharded.items()},
-            "activations": self._activations(),
-        }
+        parts = {name: size // shards for name, size in sharded.items()}
+        if config.use_fsdp:
+            # The weights outside the blocks stay whole. A block is gathered while the one before it works,
+            # and its whole gradient is copied to be reduced.
+            outside = self.trained + self.frozen - self.layers * self.in_a_block
+            parts["gathered blocks"] = (
+                2 * outside + (2 if config.lora else 4) * self.in_a_block
+            ) * frozen_size
+        activations = self._activations()
+        if self.temporaries:  # a plain step finds the room of the activations free
+            parts["Muon's iteration"] = max(self.temporaries - activations * (not config.step_in_backward), 0)
+        return {**parts, "activations": activations}
 
     def total(self) -> int:
         return sum(self.parts().values())
@@ -121,14 +135,17 @@ class Footprint:
 
 def describe_memory(footprint: Footprint, capacity: int | None) -> list[str]:
     """The plan and, if it exceeds ``capacity`` bytes, changes that add up until it fits."""
+    is_accumulating = footprint.config.step_in_backward and footprint.config.gradient_accumulation_steps > 1
     notes = {
         "activations": f" (estimated, for {footprint.config.train_batch_size} x {footprint.image_tokens:,} "
         f"image and {footprint.sizes.text_tokens} text tokens)",
+        "gradients": " (accumulation keeps them all, even when stepping in backward)" * is_accumulating,
+        "Muon's iteration": " (beyond the activations' room)" * (not footprint.config.step_in_backward),
         "optimizer state": " (unknown before a step)" if footprint.state_bytes is None else "",
     }
     sizes = {**footprint.parts(), "total": footprint.total()}
     lines = ["Memory on each device:"]
-    lines += [f"  {name:<16}{as_size(size):>9}{notes.get(name, '')}" for name, size in sizes.items()]
+    lines += [f"  {name:<17}{as_size(size):>8}{notes.get(name, '')}" for name, size in sizes.items()]
     if capacity is not None:
         lines += _verdict(footprint, capacity)
     if phases := footprint.other_phases():
@@ -165,9 +182,9 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
         plan = plan.changed(train_batch_size=1, gradient_accumulation_steps=passes)
         yield f"train_batch_size=1 gradient_accumulation_steps={passes}", plan
     if config.lora is None:
-        yield "ema_rate=None", (plan := plan.changed(ema_rate=None))
+        yield "ema_device=cpu", (plan := plan.changed(ema_device="cpu"))
         if (plan.state_bytes or 0) > 1.5 * _8BIT_STATE * plan.trained:
-            plan = dataclasses.replace(plan, state_bytes=int(_8BIT_STATE * plan.trained))
+            plan = dataclasses.replace(plan, state_bytes=int(_8BIT_STATE * plan.trained), temporaries=0)
             yield "an 8-bit optimizer, such as CautiousCAME", plan
     plan = plan.changed(weight_dtype="bf16", mixed_precision="bf16")
     yield "weight_dtype=bf16 mixed_precision=bf16, if the checkpoint runs in bf16", plan
@@ -175,10 +192,11 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
         return
     if plan.world_size > 1:
         yield "use_fsdp=True", (plan := plan.changed(use_fsdp=True))
-    else:
-        keys: dict[str, Any] = dict(step_in_backward=True, gradient_clip=None, gradient_accumulation_steps=1)
-        stepping = plan.changed(**keys, use_fsdp=False)
-        yield " ".join(f"{key}={value}" for key, value in keys.items()), (plan := stepping)
+    plan = plan.changed(step_in_backward=True, gradient_accumulation_steps=1)
+    yield "step_in_backward=True gradient_accumulation_steps=1", plan
+    if (plan.state_bytes or 0) > 1.5 * _4BIT_STATE * plan.trained:
+        plan = dataclasses.replace(plan, state_bytes=int(_4BIT_STATE * plan.trained), temporaries=0)
+        yield "CautiousCAME with optimizer.optim_bits=4", plan
     if config.load_from:
         whole = plan.trained + plan.frozen
         adapters = int(_LORA_SHARE * whole)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Iterator
+
 import torch
 
-from mmopt_plugin.openmmlab.dry_run import describe_state, planned_processes, print_dry_run
-from mmopt_plugin.optimizers.report import state_bytes
+from mmopt_plugin.openmmlab.dry_run import describe_state, print_dry_run
+from mmopt_plugin.optimizers.report import iteration_bytes, iteration_operations, state_bytes
 from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.loop.custom_hooks import build_custom_hooks
+from mmopt_plugin.trainer.loop.visualizer import visualizer_settings
 from mmopt_plugin.trainer.memory import Footprint, describe_memory
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer
@@ -16,10 +21,13 @@ from mmopt_plugin.trainer.optimization import Optimization
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.task import Task
 
+_ITERATION_SHARE = 0.25  # of the model's work, above which Muon's own is worth a word
 
-def dry_run(config: TrainConfig, device_memory: int | None = None) -> None:
-    task, optimization = build_task(config), Optimization(config, planned_processes())
+
+def dry_run(config: TrainConfig, device_memory: int | None = None, processes: int = 1) -> None:
+    task, optimization = build_task(config), Optimization(config, processes)
     build_custom_hooks(config)
+    visualizer_settings(config)
 
     def describe(transformer: Transformer) -> list[str]:
         optimizer, table = optimization.build_optimizer(transformer)
@@ -46,10 +54,27 @@ def describe_plan(
     if capacity is None and local_device().type == "cuda":
         capacity = torch.cuda.get_device_properties(local_device()).total_memory
     footprint = Footprint.of(transformer, task.sizes(transformer), state_bytes(optimizer), config, world_size)
+    shards = world_size if config.use_fsdp else 1
+    footprint = dataclasses.replace(footprint, temporaries=iteration_bytes(optimizer, local_device(), shards))
     return [
         f"Effective batch size: {optimization.batch_size} = {config.train_batch_size} per process x "
         f"{world_size} process(es) x {config.gradient_accumulation_steps} accumulation step(s)",
         f"Learning rate: {lr:.6g} ({scaling}), before the {config.lr_schedule} schedule",
         describe_state(optimizer),
+        *_on_small_batches(footprint, iteration_operations(optimizer) / shards),
         "\n".join(describe_memory(footprint, capacity)),
     ]
+
+
+def _on_small_batches(footprint: Footprint, operations: float) -> Iterator[str]:
+    """``operations`` are those of Muon's iteration on each process, which no batch size changes."""
+    config = footprint.config
+    per_sample = 6 * (footprint.trained + footprint.frozen) * footprint.image_tokens
+    samples = config.train_batch_size * config.gradient_accumulation_steps
+    if (share := operations / (per_sample * samples)) > _ITERATION_SHARE:
+        yield (
+            f"At {samples} sample(s) a step on each process, Muon's iteration adds about {share:.0%} to the "
+            f"model's own arithmetic. That falls to {_ITERATION_SHARE:.0%} once train_batch_size x "
+            f"gradient_accumulation_steps is {math.ceil(samples * share / _ITERATION_SHARE):,}. For small "
+            "batches, CautiousCAME is the better choice."
+        )

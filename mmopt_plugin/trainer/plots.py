@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.trainer.loop.hooks import CURVES
 from mmopt_plugin.trainer.tasks.task import Samples
 
 _WIDTH_INCHES = 10
@@ -27,19 +28,32 @@ def running_mean(values: Sequence[float], window: int) -> np.ndarray:
 
 
 def draw_losses(
-    losses: Sequence[float], window: int, path: Path, held_out: Mapping[int, float] | None = None
+    losses: Sequence[float],
+    window: int,
+    path: Path,
+    held_out: Mapping[int, float],
+    curves: Mapping[int, Sequence[float]],
 ) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    """``curves`` has, for the step of each log line, a value for each of ``CURVES``."""
+    figure = Figure(figsize=(7, 8), layout="constrained")
+    axes, *below = figure.subplots(1 + len(CURVES), sharex=True, height_ratios=[3] + [1] * len(CURVES))
     steps = range(1, len(losses) + 1)
     axes.plot(steps, losses, color="C0", alpha=0.3, linewidth=0.8, label="each update")
     axes.plot(steps, running_mean(losses, window), color="C0", label="running mean")
     if held_out:
         axes.plot(list(held_out), list(held_out.values()), "o-", color="C1", markersize=4, label="held out")
-    axes.set(xlabel="optimizer update", ylabel="loss" if held_out else "training loss")
+    axes.set(ylabel="loss" if held_out else "training loss")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend()
+    for index, (name, axes) in enumerate(zip(CURVES, below, strict=True)):
+        values = np.array([row[index] for row in curves.values()])
+        axes.plot(list(curves), values, ".-", color="C2", linewidth=0.8, markersize=3)
+        if name != "lr" and (np.isfinite(values) & (values > 0)).any():
+            axes.set_yscale("log", nonpositive="mask")
+        axes.set_ylabel(name)
+        axes.grid(alpha=0.3)
+    axes.set_xlabel("optimizer update")
     _save(figure, path, dpi=120)
 
 

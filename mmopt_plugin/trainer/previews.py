@@ -1,4 +1,4 @@
-"""Draws the prompts as the run goes, into ``samples/`` and TensorBoard."""
+"""Draws the prompts as the run goes, into ``samples/`` and the visualizer."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from mmopt_plugin import log
 from mmopt_plugin.safety.out_of_memory import is_out_of_memory
+from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.loop.state import TrainingState
+from mmopt_plugin.trainer.loop.visualizer import show_picture
 from mmopt_plugin.trainer.plots import draw_samples
 from mmopt_plugin.trainer.tasks.task import Samples, Task
 
@@ -26,20 +28,47 @@ from mmopt_plugin.trainer.tasks.task import Samples, Task
 class PreviewHook(Hook):
     priority = "LOWEST"  # after the checkpoint
 
-    def __init__(self, state: TrainingState, task: Task, interval: int) -> None:
+    def __init__(self, state: TrainingState, task: Task, interval: int, stop: StopRequest) -> None:
         self.state = state
         self.task = task
         self.interval = interval
+        self.stop = stop
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
         if not self.every_n_train_iters(runner, self.interval):
             return
         warning = f"Step {runner.iter + 1}: no room on the GPU or the host for samples. Training goes on."
-        if (latents := denoise(self.state, self.task, warning)) is not None:
-            with skipped_without_room(warning):
-                _write(self.task.decode(latents), runner)
+        if not self.stop.ask():
+            with contextlib.suppress(_CutShort):
+                self._draw(runner, warning)
+            self.stop.ask()
         gc.collect()  # the VAE leaves the device
         torch.cuda.empty_cache()
+
+    def _draw(self, runner: Runner, warning: str) -> None:
+        """A signal ends it at the next layer: the checkpoint may have only seconds before a kill."""
+
+        def give_up_alone(*_: Any) -> None:
+            if self.stop.has_signal:
+                raise _CutShort
+
+        def give_up_together(*_: Any) -> None:
+            if self.stop.ask():
+                raise _CutShort
+
+        with (
+            self.state.transformer.register_forward_pre_hook(give_up_together, prepend=True)
+            if self.state.config.use_fsdp
+            else register_module_forward_pre_hook(give_up_alone)
+        ):
+            latents = denoise(self.state, self.task, warning)
+        if latents is not None:
+            with register_module_forward_pre_hook(give_up_alone), skipped_without_room(warning):
+                _write(self.task.decode(latents), runner)
+
+
+class _CutShort(BaseException):
+    """No ``Exception``, which a pipeline might catch."""
 
 
 def denoise(state: TrainingState, task: Task, warning: str) -> torch.Tensor | None:
@@ -78,7 +107,5 @@ def _write(samples: Samples, runner: Runner) -> None:
     else:  # many small pictures, which go on one sheet
         paths = [folder / f"step_{step:06}.png"]
         draw_samples(samples, paths[0])
-    board = runner.visualizer.get_backend("TensorboardVisBackend")
     for index, path in enumerate(paths):
-        with Image.open(path) as picture:
-            board.add_image(f"samples/{index}", np.array(picture.convert("RGB")), step)
+        show_picture(runner.visualizer, path, index, step)

@@ -10,6 +10,7 @@ from typing import Any
 from mmengine.logging import MMLogger
 from torch import Tensor
 
+from mmopt_plugin.config.errors import printable
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.export import export_weights
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
@@ -20,14 +21,17 @@ from mmopt_plugin.trainer.tasks.task import Task
 NO_SAMPLES = "There is no room on the GPU or the host to draw samples.png. The other results are written."
 
 
-def write_results(task: Task, work_dir: Path, summary: dict[str, Any]) -> dict[str, Any]:
+def write_results(
+    task: Task, work_dir: Path, summary: dict[str, Any], held_out: dict[int, float]
+) -> dict[str, Any]:
     """All but the samples, from the last checkpoint, which is whole even where the processes held shards."""
     checkpoint = read_checkpoint(list_checkpoints(work_dir)[0])
     export_weights(task, checkpoint, work_dir)
     losses = checkpoint["losses"][checkpoint["losses"].isfinite()].tolist()
     window = min(max(len(losses) // 10, 1), 100)
-    held_out = checkpoint.get("validation_losses", {})
-    draw_losses(checkpoint["losses"].tolist(), window, work_dir / "loss.png", held_out)
+    draw_losses(
+        checkpoint["losses"].tolist(), window, work_dir / "loss.png", held_out, checkpoint.get("curves", {})
+    )
     summary = {
         "steps": checkpoint["meta"]["iter"],
         "skipped_steps": checkpoint["skipped_steps"],
@@ -47,7 +51,9 @@ def add_samples(task: Task, latents: Tensor | None, work_dir: Path, summary: dic
             samples = task.decode(latents)
             draw_samples(samples, work_dir / "samples.png")
             _write_summary(summary := {**summary, **samples.metrics}, work_dir)
-    MMLogger.get_current_instance().info(f"Results are in {work_dir}:\n{json.dumps(summary, indent=2)}")
+    MMLogger.get_current_instance().info(
+        f"Results are in {printable(work_dir)}:\n{json.dumps(summary, indent=2)}"
+    )
 
 
 def _write_summary(summary: dict[str, Any], work_dir: Path) -> None:

@@ -13,8 +13,7 @@ from mmengine.optim import OptimWrapper
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import log_groups
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.in_backward_wrapper import StepInBackwardOptimWrapper
+from mmopt_plugin.config.errors import ConfigError, printable
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.safety.processes import failing_together, is_first_process, local_device, process_group
 from mmopt_plugin.safety.stopping import StopRequest
@@ -28,6 +27,7 @@ from mmopt_plugin.trainer.loop.diffusion_runner import DiffusionRunner, run_sett
 from mmopt_plugin.trainer.loop.hooks import LossHook
 from mmopt_plugin.trainer.loop.parallel import place
 from mmopt_plugin.trainer.loop.state import TrainingState
+from mmopt_plugin.trainer.loop.visualizer import visualizer_settings
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
 from mmopt_plugin.trainer.models.precision import advice_on_divergence
 from mmopt_plugin.trainer.models.trainable import trained_weights
@@ -51,7 +51,7 @@ def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> No
             state, summary = _fit(task, config, config_file, resume, stop)
             with failing_together():
                 if is_first:
-                    summary = write_results(task, work_dir, summary)
+                    summary = write_results(task, work_dir, summary, state.validation_losses)
             if local_device().type == "cpu" and not config.use_fsdp:
                 state.transformer.float()  # most processors are faster so, and the average keeps its bits
             latents = denoise(state, task, NO_SAMPLES)
@@ -73,19 +73,23 @@ def _fit(
     # The data comes after these, so that no mistake in them waits for hours of encoding. The transformer
     # goes to the device after that, so that it never shares it with the encoders.
     custom_hooks, transformer = build_custom_hooks(config), task.initial_transformer()
+    if checkpoint:
+        task.check_base(checkpoint.get("base_digest"), "--resume")
+    visualizer_settings(config)
     model = DiffusionModel(transformer, task.objective(), task.vae_factor)
     with log.muted():
         optimization.build_optimizer(transformer)
     start = Progress(meta["iter"], meta["samples"], meta.get("buckets", {}))
     batches = UpdateBatches(task.examples(), config, start, rank, world_size)
     state = build_state(transformer, optimization)
+    state.base_digest = task.base_digest
     if checkpoint:
         state.restore(checkpoint)
     schedule = optimization.schedule(len(batches))
     runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks)
     log.write_early_lines(runner.logger)
     if config.eval_sampling_steps and config.validation_prompts != []:
-        runner.register_hook(PreviewHook(state, task, config.eval_sampling_steps))
+        runner.register_hook(PreviewHook(state, task, config.eval_sampling_steps, stop))
     if checkpoint:
         for hook in custom_hooks:
             hook.after_load_checkpoint(runner, checkpoint=checkpoint)
@@ -99,8 +103,13 @@ def _fit(
     _log_extent(runner.logger, batches)
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
+    if state.is_schedule_free and config.ema_rate:
+        runner.logger.warning(
+            f"{type(optimizer).__name__} averages the weights itself, but with ema_rate it is the moving "
+            "average that is validated and exported. For the optimizer's own, set ema_rate=None."
+        )
     runner.train()
-    stop.agreed = int(stop.poll())
+    stop.ask()
     stop.end(runner.iter)
     used = state.backends.weights_by_backend
     return state, {
@@ -132,13 +141,9 @@ def build_state(transformer: Transformer, optimization: Optimization) -> Trainin
         backends(optimizer)
     except RuntimeError as error:
         raise ConfigError(f"optimizer.backend: {error}") from error
-    if config.step_in_backward:
-        optim_wrapper = StepInBackwardOptimWrapper(optimizer)
-    else:
-        optim_wrapper = OptimWrapper(optimizer)
     scaler = torch.amp.GradScaler(local_device().type, enabled=config.mixed_precision == "fp16")
     history = LossHook(advice_on_divergence(config, is_sana=is_sana(transformer)))
-    return TrainingState(config, transformer, optim_wrapper, scaler, average, history)
+    return TrainingState(config, transformer, OptimWrapper(optimizer), scaler, average, history)
 
 
 def _bucket_sizes(examples: Examples) -> dict[str, int]:
@@ -159,7 +164,9 @@ def _log_extent(logger: MMLogger, batches: UpdateBatches) -> None:
 
 
 def _log_resume(logger: MMLogger, path: Path | None, saved: dict[str, str], current: dict[str, str]) -> None:
-    logger.info(f"Resuming from {path}." if path else "No checkpoint to resume from: starting at step 0.")
+    logger.info(
+        f"Resuming from {printable(path)}." if path else "No checkpoint to resume from: starting at step 0."
+    )
     for key, value in current.items():
         if saved.get(key, value) != value:
             logger.warning(f"{key} was {saved[key]} in the checkpoint, and is {value} from here on.")

@@ -10,6 +10,7 @@ from typing import Any
 from mmengine import Config
 
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
+from mmopt_plugin.config.keys import is_helper
 from mmopt_plugin.log import warn
 
 # Keys of PixArt's and Sana's own trainers that would pass for misspellings of ours.
@@ -22,7 +23,6 @@ _LOOKALIKES = (
     "scheduler",
     "train_batch_size_image",
 )
-_STRING_OR_COMMENT = re.compile(r"""(?P<f>f)?("[^"\n]*"|'[^'\n]*')|#.*""")
 _THEIR_DATASETS = {
     "PixArt": re.compile(r"InternalData\w*|SAM|DreamBooth"),
     "Sana": re.compile(r"Sana\w*Dataset\w*"),
@@ -34,14 +34,14 @@ def check_keys(cfg: Config, valid: Collection[str], overrides: Collection[str]) 
     given = cfg.to_dict()
     _refuse_their_configs(given)
     for key in map(str, given):
-        if _OTHER_LORA_KEYS.fullmatch(key) and (key in overrides or not _is_helper(key, cfg)):
+        if _OTHER_LORA_KEYS.fullmatch(key) and (key in overrides or not is_helper(key, cfg)):
             raise ConfigError(
                 f"Unknown key {key!r}. Write lora = dict(rank=16), or lora.rank=16 in --cfg-options; "
                 "it also takes alpha, dropout and target_modules."
             )
     reject_unknown("--cfg-options", (key.removeprefix("train.").split(".")[0] for key in overrides), valid)
     unknown = [str(key) for key in given if key not in valid]
-    _report_unknown([key for key in unknown if not _is_helper(key, cfg)], valid)
+    _report_unknown([key for key in unknown if not is_helper(key, cfg)], valid)
 
 
 def _refuse_their_configs(given: Mapping[str, Any]) -> None:
@@ -63,15 +63,6 @@ def _refuse_their_configs(given: Mapping[str, Any]) -> None:
                 "not have. To use our optimizers in that script, see docs/pixart-sana.md. To fine-tune a "
                 f"diffusers pipeline here, start from --cfg {recipe} and docs/fine-tuning.md."
             )
-
-
-def _is_helper(key: str, cfg: Config) -> bool:
-    """Whether the config defines this name for its own use: a variable that it reads, or ``_name``."""
-    if key.startswith("_"):
-        return True
-    code = _STRING_OR_COMMENT.sub(lambda match: match[0] if match["f"] else "", cfg.text or "")
-    is_python = str(cfg.filename).lower().endswith(".py")
-    return is_python and re.search(rf"(?<![\w/]){re.escape(key)}\b(?!\s*=[^=])", code) is not None
 
 
 def _report_unknown(keys: list[str], valid: Collection[str]) -> None:

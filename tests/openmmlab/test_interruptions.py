@@ -154,6 +154,7 @@ def test_the_hook_alone_keeps_the_best_checkpoint_until_a_better_one_is_whole(tm
     assert names(tmp_path / "cut") == ["best_toy_score_epoch_1.pth", "epoch_2.pth"]
 
 
+@pytest.mark.slow
 def test_a_kill_while_it_saves_leaves_a_whole_checkpoint_and_no_lock(tmp_path):
     work_dir, config = tmp_path / "run", every_epoch(max_keep_ckpts=1)
     killed = settings(work_dir, dict(type="FailingSave", kill=True), **config)

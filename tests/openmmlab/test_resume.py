@@ -7,8 +7,9 @@ import signal
 
 import pytest
 from mmengine import Config
+from mmengine.hooks import Hook
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS
+from mmengine.registry import HOOKS, MODELS
 from support import toy
 from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
 
@@ -122,3 +123,67 @@ def test_a_forked_worker_lets_go_of_its_files_when_the_run_is_killed():
     os.waitpid(run_id, 0)
     with open(closed, "rb") as pipe:
         assert select.select([pipe], [], [], 100)[0]
+
+
+COSINE = [dict(type="LinearLR", by_epoch=False, end=3), dict(type="CosineAnnealingLR", end=4, eta_min=1e-6)]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {},
+        dict(param_scheduler=COSINE),
+        dict(
+            param_scheduler=COSINE,
+            auto_lr=dict(rule="sqrt", base_batch_size=2),
+            optim_wrapper=toy.wrapper(SGD),
+        ),
+    ],
+    ids=["plain", "scheduled", "scaled"],
+)
+def test_a_resume_follows_the_lr_and_the_decay_on_the_command_line(others, tmp_path, capsys):
+    def groups_after(name, epochs, *options):
+        settings = toy.settings(tmp_path / name, epochs=epochs, size=16, **{"optim_wrapper": PLAIN, **others})
+        (path := tmp_path / "c.json").write_text(json.dumps(settings))
+        assert main(["--cfg", str(path), "--resume", *(["--cfg-options", *options] if options else [])]) == 0
+        groups = load_checkpoint(tmp_path / name / f"epoch_{epochs}.pth")["optimizer"]["param_groups"]
+        return [group[key] for group in groups for key in ("lr", "weight_decay")]
+
+    options = [f"optim_wrapper.optimizer.{option}" for option in ("lr=1e-5", "weight_decay=0.5")]
+    expected = groups_after("meant", 3, *options)
+    groups_after("changed", 1)
+    groups_after("changed", 2, *options, "optim_wrapper.optimizer.nesterov=True")
+    assert groups_after("changed", 3, *options) == pytest.approx(expected, rel=1e-9)
+    output = capsys.readouterr().out
+    assert output.count("lr was 0.1 in the checkpoint, and is 1e-05 from here on") == 1
+    assert "nesterov was False in the checkpoint, and stays so" in output
+    assert "param_scheduler has changed" not in output
+
+
+@HOOKS.register_module(force=True)
+class HalvingHook(Hook):
+    priority = "HIGH"
+
+    def after_train_epoch(self, runner):
+        runner.optim_wrapper.param_groups[0]["lr"] /= 2
+
+
+def test_a_resume_keeps_the_lr_that_a_hook_has_set_and_says_that_it_keeps_the_schedule(tmp_path, capsys):
+    for epochs in (1, 2):
+        schedule = dict(type="ConstantMomentum", factor=1 / epochs)
+        run(tmp_path, dict(type="HalvingHook"), resume=True, epochs=epochs, size=8, param_scheduler=schedule)
+    assert load_checkpoint(tmp_path / "epoch_2.pth")["optimizer"]["param_groups"][0]["lr"] == 0.025
+    assert "param_scheduler has changed" in capsys.readouterr().out
+
+
+def test_early_stopping_counts_on_through_a_resume_and_stays_stopped(tmp_path):
+    hook = dict(type="EarlyStoppingHook", monitor="toy/score", rule="greater", min_delta=100, patience=2)
+    options = dict(model=dict(type="NoisyRegressor"), size=8, epochs=9, val_cfg={}, resume=True)
+    options |= dict(
+        val_evaluator=dict(type="EverBetter"), val_dataloader=toy.settings(".")["train_dataloader"]
+    )
+    with pytest.raises(Stopped):
+        run(tmp_path, hook, mishap(2, "SIGTERM"), **options)
+    for patience, last in ((2, 3), (2, 3), (3, 4)):
+        run(tmp_path, dict(hook, patience=patience), **options)
+        assert max(tmp_path.glob("epoch_*.pth")).name == f"epoch_{last}.pth"

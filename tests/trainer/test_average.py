@@ -10,6 +10,7 @@ from support.training import SHORT, assert_same_run, checkpoint, fork, train
 @pytest.mark.parametrize(("every", "updates"), [(1, range(1, 8)), (3, [1, 3, 6, 7])])
 def test_fewer_updates_have_the_matching_rate_and_resume_exactly(every, updates, tmp_path):
     options = {**SHORT, "max_steps": 7, "save_model_steps": 1, "ema_rate": 0.3, "ema_every": every}
+    options |= {"model.num_layers": 1, "gradient_accumulation_steps": 1}
     train(whole := tmp_path / "whole", options)
     name, expected, last = "proj_out.weight", None, 0
     for step in updates:

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 import safetensors.torch
 import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from support.faults import (
     limit_files,
     limits_undone,
@@ -46,6 +49,30 @@ def test_a_signal_finishes_the_update_saves_and_resumes_exactly(name, step, stat
     assert names(tmp_path) == [f"iter_{step}.pth"] and not (tmp_path / "transformer").exists()
     train(tmp_path, UNSAVED, "--resume")
     assert_same_run(tmp_path, whole, 6)
+
+
+@HOOKS.register_module(force=True)
+class ReaderLeaves(Hook):
+    """As ``tee`` does on Ctrl-C. Then something prints, as a progress bar would."""
+
+    def __init__(self, descriptor):
+        self.descriptor = descriptor
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter == 1:
+            os.close(self.descriptor)
+            for stream in (sys.stdout, sys.stderr):
+                print("a bar", file=stream, flush=True)
+
+
+def test_ctrl_c_behind_a_broken_pipe_still_saves(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    options = struck(UNSAVED, mishap(2, "SIGINT"), dict(type="ReaderLeaves", descriptor=reader))
+    with open(writer, "w") as out, open(os.dup(writer), "w") as err, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", err)
+        assert main(arguments(tmp_path, options)) == 130
+    assert names(tmp_path) == ["iter_2.pth"]
 
 
 def test_a_second_ctrl_c_stops_at_once_and_offers_only_what_exists(tmp_path, capsys):

@@ -84,6 +84,21 @@ def test_the_advice_makes_the_run_fit(tmp_path, capsys):
     assert "That fits" in output and re.findall(r"[\d.]+ GB", advice)[-1] in output
 
 
+def test_muons_temporaries_are_planned_and_a_small_batch_is_remarked_on(tmp_path, capsys):
+    options = {"optimizer": dict(_delete_=True, type="CautiousMuon", lr=1e-3), "step_in_backward": True}
+
+    def plan(samples):
+        return plan_of(
+            capsys, tmp_path, "digits/sana_adamw.py", "8GB", {**options, "train_batch_size": samples}
+        )
+
+    output = plan(1)
+    assert re.search(r"Muon's iteration +[\d.]+ [kM]B", output)
+    enough = int(re.findall(r"gradient_accumulation_steps is (\d+)\. For small", output)[0])
+    assert "For small batches" in plan(enough - 1) and "For small batches" not in plan(enough)
+    assert "Muon" not in plan_of(capsys, tmp_path, "digits/sana_adamw.py", "8GB", {"train_batch_size": 1})
+
+
 @pytest.mark.parametrize("name", LORA_RECIPES.values())
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_the_recipes_for_one_card(name, kind, tmp_path, capsys):

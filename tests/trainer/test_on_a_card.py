@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import shutil
 
 import pytest
@@ -63,7 +64,7 @@ def test_each_recipe_trains_previews_stops_and_resumes(name, card, pipelines, ph
     [
         ("adamw", 1, {}),
         ("adamw", 2, {"use_fsdp": True, "ema_rate": None}),
-        ("cautious_came", 1, {"weight_dtype": "bf16", "step_in_backward": True, "gradient_clip": None}),
+        ("cautious_came", 1, {"weight_dtype": "bf16", "step_in_backward": True}),
         ("cautious_came", 2, {"weight_dtype": "bf16", "ema_device": "cpu"}),
         ("cautious_came", 2, {"weight_dtype": "bf16", "use_fsdp": True}),
     ],
@@ -92,6 +93,8 @@ def test_ddp_with_accumulation_holds_the_gradients_once(card, tmp_path):
         (1, {}),
         (1, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16"}),
         (1, {"ema_device": "cpu", "optimizer": dict(_delete_=True, type="AdamW", lr=1e-3)}),
+        (1, {"step_in_backward": True, "ema_device": "cpu"}),
+        (2, {"step_in_backward": True, "gradient_accumulation_steps": 2, "use_fsdp": True}),
         (2, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16"}),
         (2, {"gradient_accumulation_steps": 2, "mixed_precision": "fp16", "use_fsdp": True}),
     ],
@@ -100,7 +103,7 @@ def test_ddp_with_accumulation_holds_the_gradients_once(card, tmp_path):
 def test_a_step_waits_once(count, options, card, photos, tmp_path):
     """With PixArt-α's extra conditions and a table of noise levels, which both begin on the host."""
     tiny_pipelines.pixart(use_additional_conditions=True).save_pretrained(tmp_path / "pipeline")
-    base = quick(tmp_path / "pipeline", photos, max_steps=4, ema_rate=0.9, custom_hooks=[METER])
+    base = quick(tmp_path / "pipeline", photos, max_steps=5, ema_rate=0.9, custom_hooks=[METER])
     base = {key: value for key, value in base.items() if key != "optimizer.lr"}
     base["data.cache_dir"] = tmp_path / "cache"
     if count == 2:  # the twin encodes nothing
@@ -109,7 +112,7 @@ def test_a_step_waits_once(count, options, card, photos, tmp_path):
         ].examples()
     with processes(card, count), measured(card) as found:
         train(tmp_path / "run", {**base, **options}, cfg=RECIPES["pixart"])
-    assert [waits.total() for waits in found.waits[2:]] == [1, 1], found.waits[2:]
+    assert [waits.total() for waits in found.waits[2:]] == [1, 1, 2], found.waits[2:]  # the last logs
 
 
 @pytest.mark.parametrize(
@@ -199,3 +202,16 @@ def test_without_nccl_the_processes_use_gloo(has_nccl, expected, card, tmp_path,
         )
         train(tmp_path, {**REFERENCE, "max_steps": 1, "model.num_layers": 1})
     assert asked == [expected] and ("no NCCL" in caplog.text) != has_nccl
+
+
+@pytest.mark.parametrize(("count", "bits", "most"), [(1, 8, 3.4), (1, 4, 2.9), (2, 8, 2.0)])
+def test_the_advertised_bytes_with_clipping_and_an_average(count, bits, most, card, tmp_path, capsys):
+    """On a Sana of 47 M parameters and four tokens. Under FSDP2, without the plan's gathered blocks."""
+    options = {**WIDE, "model.num_layers": 32, "train_batch_size": 1, "max_steps": 2, "use_fsdp": count == 2}
+    options |= {"weight_dtype": "bf16", "step_in_backward": True, "gradient_clip": 0.1, "ema_device": "cpu"}
+    options |= {"grad_checkpointing": True, "optimizer.optim_bits": bits, **REFERENCE}
+    with processes(card, count), measured(card) as found:
+        size = train(tmp_path, options, cfg="digits/sana_cautious_came.py")["parameters"]
+    gathered = sum(1e6 * float(mb) for mb in re.findall(r"gathered blocks +(.*) MB", capsys.readouterr().out))
+    print(f"{size:,} parameters: {found.training / size:.3f} B each, {gathered / size:.3f} of them gathered")
+    assert (found.training - gathered) / size <= most and found.between <= 1.05 * found.training

@@ -75,6 +75,7 @@ def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     [
         ("sana_came8bit", {"use_fsdp": True, "weight_dtype": "bf16", "grad_checkpointing": True}),
         ("sana_adamw", {"use_fsdp": True, "mixed_precision": "fp16"}),
+        ("sana_cautious_came", {"use_fsdp": True, "weight_dtype": "bf16", "step_in_backward": True}),
         ("sana_dowg8bit", {"weight_dtype": "bf16"}),
     ],
 )
@@ -83,6 +84,13 @@ def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path)
     torchrun(tmp_path / "whole", 2, options, cfg=cfg)
     torchrun(fork(tmp_path / "whole", 3, tmp_path / "resumed"), 2, options, "--resume", cfg=cfg)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 9)
+
+
+def test_stepping_in_backward_under_fsdp_has_a_plain_steps_bits(tmp_path):
+    options = split(2, use_fsdp=True, gradient_clip=None)
+    torchrun(tmp_path / "plain", 2, options)
+    torchrun(tmp_path / "in backward", 2, {**options, "step_in_backward": True})
+    assert_same_run(tmp_path / "plain", tmp_path / "in backward", 9)
 
 
 def test_divergence_stops_every_process(tmp_path):

@@ -297,3 +297,17 @@ def test_the_back_end_named_is_the_one_that_stepped(tmp_path, capsys):
         assert train(tmp_path, {"max_steps": 1})["backend"] == "reference"
     assert re.findall(r"Back end: (\w+)", capsys.readouterr().out) == ["reference"]
     assert train(tmp_path, {"max_steps": 1}, "--resume")["backend"] == "reference"  # it takes no step
+
+
+def test_a_warm_up_by_share_and_a_floor_for_the_cosine(tmp_path):
+    schedule = dict(num_warmup_steps=None, warmup_ratio=0.3, min_lr_ratio=0.2)
+    options = {
+        "max_steps": 6,
+        "log_interval": 1,
+        "train_batch_size": 2,
+        "auto_lr": None,
+        "optimizer.lr": 1e-3,
+    }
+    train(tmp_path, {**options, "lr_schedule": "cosine", "lr_schedule_args": schedule})
+    falling = [0.6 + 0.4 * math.cos(math.pi * step / 4) for step in range(4)]
+    assert logged(tmp_path, "lr") == pytest.approx([1e-3 * factor for factor in (0, 0.5, *falling)])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from support.recipes import quick
-from support.training import SHORT, assert_same_run, checkpoint, fork, refusal, train
+from support.training import SHORT, assert_same_run, checkpoint, fork, logged, refusal, train
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mmopt_plugin.trainer.data.batches import UpdateBatches
@@ -13,7 +13,13 @@ PLAIN = {**SHORT, "gradient_accumulation_steps": 1, "gradient_clip": None}
 IN_BACKWARD = {**PLAIN, "step_in_backward": True}
 
 
-@pytest.mark.parametrize("more", [{}, {"weight_dtype": "bf16", "grad_checkpointing": True}])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"gradient_accumulation_steps": 2},
+        pytest.param({"weight_dtype": "bf16", "grad_checkpointing": True}, marks=pytest.mark.slow),
+    ],
+)
 def test_it_is_the_same_run_and_resumes_exactly(more, tmp_path):
     held = []
 
@@ -27,6 +33,21 @@ def test_it_is_the_same_run_and_resumes_exactly(more, tmp_path):
     assert_same_run(tmp_path / "plain", tmp_path / "whole", 6)
     train(fork(tmp_path / "whole", 3, tmp_path / "resumed"), {**IN_BACKWARD, **more}, "--resume")
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 6)
+
+
+def test_it_clips_logs_the_true_norm_and_resumes_exactly(tmp_path):
+    """Plain descent shows the size of what was stepped by."""
+    options = {**IN_BACKWARD, "gradient_accumulation_steps": 2, "gradient_clip": 0.01, "auto_lr": None}
+    options |= {"optimizer": dict(_delete_=True, type="PytorchLARS", lr=1.0, max_unorm=0.0)}
+    options |= {"lr_schedule": "constant", "lr_schedule_args": None, "save_model_steps": 1}
+    train(whole := tmp_path / "whole", options)
+    train(tmp_path / "plain", {**options, "step_in_backward": False, "max_steps": 1})
+    assert logged(whole, "grad_norm")[0] == pytest.approx(logged(tmp_path / "plain", "grad_norm")[0])
+    assert min(logged(whole, "grad_norm")) > 1 and logged(whole, "clipped") == [1] * 6
+    before, after = (checkpoint(whole, step)["state_dict"] for step in (5, 6))
+    assert 0.005 < math.hypot(*((after[name] - before[name]).norm() for name in after)) < 0.015
+    train(fork(whole, 3, tmp_path / "resumed"), options, "--resume")
+    assert_same_run(whole, tmp_path / "resumed", 6)
 
 
 def test_a_bad_batch_costs_one_update(tmp_path, monkeypatch):
@@ -43,6 +64,7 @@ def test_a_bad_batch_costs_one_update(tmp_path, monkeypatch):
     assert checkpoint(tmp_path, 6)["losses"].isfinite().tolist() == [True, True, False, True, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "precision"), [("sana", "bf16"), ("pixart", "fp16")])
 def test_the_full_recipes_train(kind, precision, pipelines, photos, tmp_path):
     cfg = {"sana": "sana/sana_1600m_1024px_full.py", "pixart": "pixart/pixart_sigma_1024px_full.py"}[kind]
@@ -55,9 +77,7 @@ def test_the_full_recipes_train(kind, precision, pipelines, photos, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cure"),
     [
-        ({"gradient_accumulation_steps": 2, "gradient_clip": 1}, "steps=1 and gradient_clip=None"),
         ({"mixed_precision": "fp16"}, "mixed_precision='no'"),
-        ({"use_fsdp": True}, "use_fsdp=False"),
         ({"optimizer": dict(_delete_=True, type="torch.optim.SGD", lr=1)}, "optimizer.type"),
     ],
 )
@@ -66,6 +86,5 @@ def test_conflicts_are_refused_up_front_with_the_cure(options, cure, tmp_path, c
     assert "step_in_backward" in message and cure in message and not (tmp_path / "run").exists()
 
 
-def test_several_processes_are_refused(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "use_fsdp=True" in refusal(capsys, tmp_path, IN_BACKWARD, "--dry-run")
+def test_ddp_is_refused(tmp_path, capsys):
+    assert "use_fsdp=True" in refusal(capsys, tmp_path, IN_BACKWARD, "--dry-run", "--processes", "2")

@@ -1,17 +1,24 @@
 """Validation, samples and custom hooks: what they show, and that they leave the training alone."""
 
+import os
+import signal
 import weakref
 
 import pytest
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
+from mmengine.registry import HOOKS, VISBACKENDS
+from mmengine.visualization import BaseVisBackend
 from PIL import Image
+from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
 from support.recipes import PIPELINES, RECIPES, quick, task_of
-from support.training import SHORT, assert_same_run, checkpoint, refusal, train
+from support.training import SHORT, arguments, assert_same_run, checkpoint, logged, refusal, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.data.batches import validation_batch
+
+TINY = {"model.num_layers": 1, "gradient_accumulation_steps": 1}
 
 
 def test_watching_changes_no_bit_of_the_training(pipelines, photos, tmp_path, capsys):
@@ -82,10 +89,68 @@ def test_custom_hooks_run_and_keep_their_state(tmp_path, capsys):
         assert word in refusal(capsys, tmp_path / "bad", {**SHORT, "custom_hooks": [hook]})
 
 
-def test_early_stopping_ends_the_run_with_its_results(tmp_path):
+def test_early_stopping_ends_the_run_at_one_step_however_it_is_resumed(tmp_path):
     hook = dict(type="EarlyStoppingHook", monitor="validation_loss", rule="less", min_delta=10, patience=2)
     options = {**SHORT, "custom_hooks": [hook], "data.validation_share": 0.002, "eval_steps": 2}
-    assert train(tmp_path, options)["steps"] == 4
+    options |= TINY
+    result = train(whole := tmp_path / "whole", options)
+    assert result["steps"] == 4 and train(whole, options, "--resume") == result
+    for step in (2, 4):  # the signal comes ahead of the held-out loss
+        cut = tmp_path / str(step)
+        assert main(arguments(cut, {**options, "custom_hooks": [hook, mishap(step, "SIGTERM")]})) == 143
+        assert step not in checkpoint(cut, step)["validation_losses"]
+        assert train(cut, options, "--resume") == result
+    assert train(whole, {**options, "custom_hooks": [dict(hook, patience=3)]}, "--resume")["steps"] == 6
+
+
+@pytest.mark.parametrize("when", ["in the step", "while drawing"])
+def test_a_signal_saves_before_any_picture_is_drawn(when, tmp_path):
+    passes = []
+
+    def note(module, _):
+        if type(module).__name__ == "SanaTransformer2DModel" and not module.training:
+            passes.append(os.kill(os.getpid(), signal.SIGTERM))
+
+    hooks = [mishap(2, "SIGTERM")] if when == "in the step" else []
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        assert (
+            main(
+                arguments(
+                    tmp_path / "cut", {**SHORT, **TINY, "eval_sampling_steps": 2, "custom_hooks": hooks}
+                )
+            )
+            == 143
+        )
+    assert len(passes) == (when == "while drawing") and not (tmp_path / "cut/samples").exists()
+    train(tmp_path / "plain", {**SHORT, **TINY, "save_model_steps": 2})
+    for key in ("state_dict", "ema_state_dict"):
+        ours, plain = (checkpoint(tmp_path / name, 2)[key] for name in ("cut", "plain"))
+        torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+
+
+@VISBACKENDS.register_module(force=True)
+class NotingBackend(BaseVisBackend):
+    seen = experiment = None
+
+    def _init_env(self):
+        NotingBackend.seen = []
+
+    def add_config(self, config):
+        self._init_env()
+        self.seen.append(("config", config.max_steps))
+
+    def add_scalars(self, scalars, step=0, file_path=None):
+        self.seen.extend((name, step) for name in scalars.keys() & {"loss", "validation_loss"})
+
+    def add_image(self, name, image, step=0):
+        self.seen.append((name, step))
+
+
+def test_the_visualizers_back_ends_get_the_config_the_numbers_and_the_pictures(tmp_path):
+    options = {**SHORT, "max_steps": 1, "data.validation_share": 0.002, "eval_sampling_steps": 1}
+    train(tmp_path, {**options, "visualizer.vis_backends": [dict(type="NotingBackend")]})
+    names = [("config", 1), ("validation_loss", 0), ("validation_loss", 1), ("loss", 1), ("samples/0", 1)]
+    assert NotingBackend.seen == names and len(logged(tmp_path, "loss")) == 1
 
 
 def test_no_room_for_samples_does_not_end_the_run(tmp_path, capsys):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,17 @@ from mmopt_plugin.state.sharding import Shard, is_dtensor, local
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights
 from mmopt_plugin.trainer.loop.parallel import gathered
+
+
+@contextlib.contextmanager
+def restored_afterwards(weights: Iterable[Tensor]) -> Iterator[None]:
+    """The weights wait in the CPU's memory, and come back with every bit. It needs ``no_grad``."""
+    kept = [(weight, weight.to("cpu", copy=True)) for weight in weights]
+    try:
+        yield
+    finally:
+        for weight, values in kept:
+            weight.copy_(values)
 
 
 class WeightAverage(Hook):
@@ -60,17 +71,10 @@ class WeightAverage(Hook):
 
     @contextlib.contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
-        """The weights wait in the CPU's memory, and come back with every bit."""
-        with torch.no_grad():
-            weights = self._local_weights()
-            kept = [weight.to("cpu", copy=True) for weight in weights]
-            try:
-                for weight, average in zip(weights, self._current(), strict=True):
-                    weight.copy_(average)
-                yield
-            finally:
-                for weight, values in zip(weights, kept, strict=True):
-                    weight.copy_(values)
+        with torch.no_grad(), restored_afterwards(weights := self._local_weights()):
+            for weight, average in zip(weights, self._current(), strict=True):
+                weight.copy_(average)
+            yield
 
     def gather(self) -> Checkpoint:
         """Its part of a checkpoint. Every process calls this together."""

@@ -36,6 +36,8 @@ def _build(settings: dict[str, Any]) -> Hook:
         hint = did_you_mean(name, HOOKS.module_dict)
         raise ConfigError(f"custom_hooks: no hook is called {name!r}; is it in custom_imports? {hint}")
     for base in hook_class.__mro__:
+        if base.__name__ == "HealthHook":
+            raise ConfigError("custom_hooks: leave out HealthHook, whose work this trainer always does.")
         if base.__name__ in _REPLACED:
             raise ConfigError(f"custom_hooks: use {_REPLACED[base.__name__]} in place of {base.__name__}.")
     priority = settings.pop("priority", None)

@@ -19,17 +19,20 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.openmmlab.health_hook import Diverged
 from mmopt_plugin.openmmlab.stop_hook import StopHook
+from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook
 from mmopt_plugin.safety.processes import failing_together, local_device
 from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.data.batches import UpdateBatches
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, write_checkpoint
 from mmopt_plugin.trainer.loop.custom_hooks import check_additions
-from mmopt_plugin.trainer.loop.hooks import Diverged, ScheduleHook, SeedHook
+from mmopt_plugin.trainer.loop.hooks import ScheduleHook, SeedHook
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.loop.update import Updater
 from mmopt_plugin.trainer.loop.validation import ValidationHook
+from mmopt_plugin.trainer.loop.visualizer import show_config, visualizer_settings
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
 
 # Warnings about mmengine's own calls, which the user can do nothing about.
@@ -57,11 +60,13 @@ class DiffusionRunner(Runner):
         config = state.config
         base_lrs = [group["lr"] for group in state.optim_wrapper.param_groups]
         hooks = [StopHook(stop, lambda _: self._save_unsaved_steps(), polls=False)]
-        hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook(), state.history, state.backends]
+        hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook()]
+        hooks += [UpdateRatioHook(is_pretrained=bool(config.load_from), max_norm=config.gradient_clip)]
+        hooks += [state.history, state.backends]
         if state.average is not None:
             hooks.append(state.average)
         if batches.examples.held_out:
-            hooks.append(ValidationHook(state, model, batches.examples))
+            hooks.append(ValidationHook(state, model, batches.examples, stop))
         super().__init__(
             model=Updater(model, state, stop),
             work_dir=config.work_dir,
@@ -85,10 +90,7 @@ class DiffusionRunner(Runner):
             launcher="pytorch" if dist.is_initialized() else "none",
             env_cfg={},
             log_processor=dict(by_epoch=False, window_size=config.log_interval),
-            visualizer=dict(
-                type="Visualizer",
-                vis_backends=[dict(type="LocalVisBackend"), dict(type="TensorboardVisBackend")],
-            ),
+            visualizer=visualizer_settings(config),
             randomness=dict(seed=config.seed),
             # mmengine shares the logger and its history between runners of one name and second.
             experiment_name=f"{config_file.stem}_{uuid.uuid4().hex[:6]}",
@@ -96,8 +98,10 @@ class DiffusionRunner(Runner):
         self.train_loop._iter = self._saved_steps = batches.start.steps
         if self.rank == 0:
             self.logger.handlers[0].setLevel(logging.INFO)
+            show_config(self.visualizer, config)
 
     def train(self) -> nn.Module:
+        self.state.begin_training()
         try:
             model = super().train()
             if self.iter < self.max_iters:

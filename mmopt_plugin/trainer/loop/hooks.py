@@ -11,15 +11,11 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.errors import first_few
+from mmopt_plugin.openmmlab.health_hook import MAX_SKIPPED_IN_A_ROW, Diverged
 from mmopt_plugin.optimizers.report import backends
 
-# GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
-MAX_SKIPPED_IN_A_ROW = 25
-
-
-class Diverged(ConfigError):
-    """The loss, the gradient or the weights stay non-finite."""
+CURVES = ("lr", "grad_norm", "update_ratio")
 
 
 class ScheduleHook(Hook):
@@ -46,29 +42,38 @@ class SeedHook(Hook):
 
 
 class LossHook(Hook):
-    """Keeps every update's loss, and stops a run that has diverged."""
+    """Keeps every update's loss and each log line's ``CURVES``, and stops a run that has diverged."""
 
     def __init__(self, advice: str) -> None:
         self.advice = advice
         self.losses: list[float] = []
+        self.curves: dict[int, list[float]] = {}  # by step
         self.skipped_steps = 0
         self._skipped_in_a_row = 0
 
     def after_train_iter(self, runner: Runner, outputs: dict[str, float], **_: Any) -> None:
         self.losses.append(outputs["loss"])
-        if not runner.model.has_skipped:
-            self._skipped_in_a_row = 0
-            return
-        self.skipped_steps += 1
-        self._skipped_in_a_row += 1
-        culprit = "gradient" if math.isfinite(outputs["loss"]) else "loss"
+        self.skipped_steps += runner.model.has_skipped
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if runner.model.has_skipped else 0
+        runner.message_hub.update_scalar("train/skipped_steps", self.skipped_steps)
+        if runner.model.has_skipped:
+            self._report(runner, outputs["loss"])
+        if self.every_n_train_iters(runner, runner.model.config.log_interval) or self.is_last_train_iter(
+            runner
+        ):
+            logged = (runner.message_hub.log_scalars.get(f"train/{name}") for name in CURVES)
+            self.curves[runner.iter + 1] = [float(each.current()) if each else math.nan for each in logged]
+
+    def _report(self, runner: Runner, loss: float) -> None:
+        names = first_few(runner.model.culprits) if math.isfinite(loss) else ""
+        culprit = f"gradient{names and f' of {names}'}" if math.isfinite(loss) else "loss"
         ends_diverged = self.is_last_train_iter(runner) and not any(map(math.isfinite, self.losses[-2:]))
         if self._skipped_in_a_row == MAX_SKIPPED_IN_A_ROW or ends_diverged:
             raise Diverged(
                 f"Stopped at step {runner.iter + 1}: the {culprit} is non-finite, and the last "
                 f"{self._skipped_in_a_row} updates were skipped. {self.advice}"
             )
-        is_partial = runner.model.config.step_in_backward and culprit == "gradient"
+        is_partial = runner.model.config.step_in_backward and names
         skipped = "the tensors that had one were" if is_partial else "this update was"
         runner.logger.warning(f"Step {runner.iter + 1}: non-finite {culprit}; {skipped} skipped.")
 

@@ -48,12 +48,12 @@ def replicate(model: nn.Module) -> DistributedDataParallel:
     )
 
 
-def gathered(tensors: Any) -> Any:
+def gathered(tensors: Any, *, copy: bool = False) -> Any:
     """Nested dicts of tensors, made whole one at a time. Every process calls this; the first gets them."""
 
     def on_the_cpu(tensor: Tensor) -> Tensor | None:
         tensor = whole(tensor.detach())
-        return tensor.cpu() if is_main_process() else None
+        return tensor.to("cpu", copy=copy) if is_main_process() else None
 
     return apply_to(tensors, torch.is_tensor, on_the_cpu)
 

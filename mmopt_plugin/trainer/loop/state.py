@@ -16,11 +16,12 @@ from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.loop.average import WeightAverage
+from mmopt_plugin.trainer.loop.average import WeightAverage, restored_afterwards
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 from mmopt_plugin.trainer.loop.hooks import BackendHook, LossHook
 from mmopt_plugin.trainer.loop.parallel import gathered, sharded_like
 from mmopt_plugin.trainer.models.lora import adapter_weights
+from mmopt_plugin.trainer.models.trainable import trained_weights
 from mmopt_plugin.trainer.models.transformers import Transformer, architecture_of
 
 
@@ -34,13 +35,23 @@ class TrainingState:
     history: LossHook
     backends: BackendHook = dataclasses.field(default_factory=BackendHook)
     validation_losses: dict[int, float] = dataclasses.field(default_factory=dict)
+    base_digest: str | None = None  # of the frozen model under a LoRA
+
+    @property
+    def is_schedule_free(self) -> bool:
+        """Such an optimizer keeps one set of weights in the model to train, and another to evaluate."""
+        return all(callable(getattr(self.optim_wrapper.optimizer, name, None)) for name in ("train", "eval"))
+
+    def begin_training(self) -> None:
+        if self.is_schedule_free:
+            self.optim_wrapper.optimizer.train()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """The transformer as it would be exported now. Afterwards it is as it was."""
         with (
             torch.no_grad(),
-            self.average.in_place_of_weights() if self.average else contextlib.nullcontext(),
+            self.average.in_place_of_weights() if self.average else self._optimizer_in_eval(),
         ):
             self.transformer.eval()
             try:
@@ -50,19 +61,42 @@ class TrainingState:
                 if self.config.use_fsdp:  # it keeps the outermost weights whole until a backward pass
                     self.transformer.reshard()
 
+    @contextlib.contextmanager
+    def _optimizer_in_eval(self) -> Iterator[None]:
+        if not self.is_schedule_free:
+            yield
+            return
+        optimizer = self.optim_wrapper.optimizer
+        with torch.no_grad(), restored_afterwards(map(local, self._trained().values())):  # train() rounds
+            optimizer.eval()
+            try:
+                yield
+            finally:
+                optimizer.train()
+
     def gather(self) -> Checkpoint:
         """Every process calls this together, and the first one gets the whole tensors."""
+        with self._optimizer_in_eval():
+            checkpoint = self._gather()
+        if self.is_schedule_free:
+            checkpoint["training_weights"] = gathered(self._trained())
+        return checkpoint
+
+    def _gather(self) -> Checkpoint:
         optimizer = self.optim_wrapper.optimizer
         checkpoint: dict[str, Any] = {
-            "state_dict": gathered(self._saved_weights()),
+            "state_dict": gathered(self._saved_weights(), copy=self.is_schedule_free),
             "architecture": architecture_of(self.transformer),
             "optimizer_class": _class_name(optimizer),
             "losses": torch.tensor(self.history.losses, dtype=torch.float64),
+            "curves": self.history.curves,
             "skipped_steps": self.history.skipped_steps,
             "backends": self.backends.weights_by_backend,
         }
         if self.config.lora:
             checkpoint["lora"] = self.config.lora
+        if self.base_digest:
+            checkpoint["base_digest"] = self.base_digest
         if frozen := self._frozen():
             checkpoint["frozen"] = frozen
         if self.validation_losses:
@@ -85,20 +119,26 @@ class TrainingState:
         self._check_fit(checkpoint)
         if "optimizer" in checkpoint:
             self._restore_optimizer(checkpoint["optimizer"], checkpoint["optimizer_class"])
-        for name, weight in self._saved_weights().items():
-            local(weight).copy_(Shard.of(weight).take(checkpoint["state_dict"][name]))
+        _load_weights(self._saved_weights(), checkpoint["state_dict"])
+        if "training_weights" in checkpoint and self.is_schedule_free:
+            self.begin_training()
+            _load_weights(self._trained(), checkpoint["training_weights"])
         if "loss_scaler" in checkpoint:
             self.scaler.load_state_dict(checkpoint["loss_scaler"])
         if self.average is not None:
             self.average.restore(checkpoint)
         self.validation_losses = dict(checkpoint.get("validation_losses", {}))
         self.history.losses = checkpoint["losses"].tolist()
+        self.history.curves = dict(checkpoint.get("curves", {}))
         self.history.skipped_steps = checkpoint["skipped_steps"]
         self.backends.weights_by_backend = checkpoint.get("backends", {})
 
     def _saved_weights(self) -> dict[str, Tensor]:
         """Of a LoRA the adapters alone, frozen ones too, since they are part of the result."""
         return adapter_weights(self.transformer) if self.config.lora else self.transformer.state_dict()
+
+    def _trained(self) -> dict[str, Tensor]:
+        return trained_weights(self.transformer)
 
     def _frozen(self) -> list[str]:
         """What ``freeze`` has frozen: the base of a LoRA is no part of a checkpoint."""
@@ -124,7 +164,7 @@ class TrainingState:
 
     def _optimizer_state_by_name(self) -> dict[str, Any]:
         """State is saved by parameter name, so it outlives a change of constructor or ``paramwise_cfg``."""
-        optimizer, name_of = self.optim_wrapper.optimizer, self._names()
+        optimizer, name_of = self.optim_wrapper.optimizer, self.names()
         saved, names = optimizer.state_dict(), {}
         for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             names.update(zip(group["params"], map(name_of.get, live["params"]), strict=True))
@@ -153,7 +193,7 @@ class TrainingState:
             group.update(values)
 
     def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
-        optimizer, names = self.optim_wrapper.optimizer, self._names()
+        optimizer, names = self.optim_wrapper.optimizer, self.names()
         old_groups = {name: group for group in saved["param_groups"] for name in group["params"]}
         groups, states = [], {key: state for key, state in saved["state"].items() if key not in old_groups}
         for group in optimizer.param_groups:
@@ -167,8 +207,13 @@ class TrainingState:
                     )
         return {**saved, "state": states, "param_groups": groups}
 
-    def _names(self) -> dict[Tensor, str]:
+    def names(self) -> dict[Tensor, str]:
         return {weight: name for name, weight in self.transformer.named_parameters()}
+
+
+def _load_weights(weights: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        local(weight).copy_(Shard.of(weight).take(saved[name]))
 
 
 def _class_name(optimizer: torch.optim.Optimizer) -> str:

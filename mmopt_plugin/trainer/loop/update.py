@@ -6,6 +6,7 @@ Accumulation happens inside it, so that logs, schedule, EMA and checkpoints all 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from typing import Any
 
@@ -16,9 +17,12 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmopt_plugin.engine.clipping import NormClip
+from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
+from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
 from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.state.sharding import whole
+from mmopt_plugin.state.sharding import local, whole
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.parallel import replicate
@@ -47,7 +51,14 @@ class Updater(nn.Module):
         self.config = config
         self.stop = stop
         self.scaler = state.scaler
-        self.has_skipped = False  # the last update
+        self.has_skipped = False  # the last update, or under step_in_backward a part of it
+        self.culprits: list[str] = []  # the weights whose gradient was not finite then
+        optimizer, names = state.optim_wrapper.optimizer, state.names()
+        self._weights = {weight: names[weight] for weight in weights_of(optimizer)}
+        self._in_backward = None
+        if config.step_in_backward:
+            clip = NormClip(config.gradient_clip or math.inf)
+            self._in_backward = StepInBackwardHandle(optimizer, clip, config.gradient_accumulation_steps)
         # Under no_sync, DDP would allocate gradients beside its buckets, unless they are its buckets already.
         self._keeps_gradients = is_replicated and config.gradient_accumulation_steps > 1
         self._has_gradients = False
@@ -56,25 +67,39 @@ class Updater(nn.Module):
         optimizer = optim_wrapper.optimizer
         if self._keeps_gradients and not self._has_gradients:
             self._move_gradients_into_buckets(batches[0], optim_wrapper)
-        bad = optimizer.nonfinite_count if self.config.step_in_backward else 0
         loss = self._forward_and_backward(batches, optim_wrapper)
         all_reduce(loss, op="mean")
-        if self.config.step_in_backward:
+        if self._in_backward:
             optim_wrapper.step()
-            norm = torch.full_like(loss, math.nan if optimizer.nonfinite_count > bad else 0)
+            losses = self._wait_for(loss, self._in_backward.grad_norm)
+            self.culprits = [self._weights[weight] for weight in skipped_in_a_row(optimizer)]
+            self.has_skipped = bool(self.culprits)
         else:
-            self.scaler.unscale_(optimizer)
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            norm = whole(nn.utils.clip_grad_norm_(weights, self.config.gradient_clip or math.inf))
+            losses = self._clip_and_step(loss, optim_wrapper)
+        optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+        return losses
 
-        loss, norm, signal = torch.stack([loss, norm.float(), self.stop.poll(loss.device)]).tolist()
-        self.stop.agreed = int(signal)
-        self.has_skipped = not math.isfinite(norm)
-        if not (self.has_skipped or self.config.step_in_backward):
+    def _clip_and_step(self, loss: Tensor, optim_wrapper: OptimWrapper) -> dict[str, float]:
+        """As ``clip_grad_norm_`` does, but that would spread one weight's NaN over all the gradients."""
+        self.scaler.unscale_(optim_wrapper.optimizer)
+        grads = {name: weight.grad for weight, name in self._weights.items() if weight.grad is not None}
+        norms = torch.stack(torch._foreach_norm(list(grads.values())))
+        losses = self._wait_for(loss, norm := whole(torch.linalg.vector_norm(norms)))
+        self.has_skipped, self.culprits = not math.isfinite(losses["grad_norm"]), []
+        if self.has_skipped:
+            self.culprits = list(itertools.compress(grads, (~whole(norms).isfinite()).tolist()))
+        else:
+            if self.config.gradient_clip:
+                factor = (self.config.gradient_clip / (norm + 1e-6)).clamp(max=1)
+                torch._foreach_mul_([local(grad) for grad in grads.values()], factor)
             optim_wrapper.step()  # the scaler's own step would wait, to learn what the norm has told
         self.scaler.update()
-        optimizer.zero_grad(set_to_none=not self._keeps_gradients)
-        return {"loss": loss, "grad_norm": norm}
+        return losses
+
+    def _wait_for(self, loss: Tensor, norm: Any) -> dict[str, float]:
+        *values, signal = torch.stack([loss, norm.float(), self.stop.poll(loss.device)]).tolist()
+        self.stop.agreed = int(signal)
+        return dict(zip(("loss", "grad_norm"), values, strict=True))
 
     def _forward_and_backward(self, batches: list[Batch], optim_wrapper: OptimWrapper) -> Any:
         total = torch.zeros((), device=local_device())

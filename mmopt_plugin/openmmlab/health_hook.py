@@ -1,0 +1,163 @@
+"""Shows whether a stock mmengine ``Runner``'s optimizer is well, and stops a run that learns nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from mmopt_plugin.config.errors import ConfigError, first_few
+from mmopt_plugin.config.values import as_float
+from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
+from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook, samples_of
+from mmopt_plugin.state.sharding import local
+
+# GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
+MAX_SKIPPED_IN_A_ROW = 25
+
+
+class Diverged(ConfigError):
+    """The loss, the gradient or the weights stay non-finite."""
+
+
+class HealthHook(UpdateRatioHook):
+    """Log the size of the updates, and name the weights whose gradient is not finite.
+
+    Each log line gets ``update_ratio``, ``max_update_ratio``, ``clipped`` and ``skipped_steps``. The run
+    stops once any weight has been skipped 25 times in a row, or has become NaN.
+
+    Args:
+        healthy_range: the lowest and the highest ``update_ratio`` that pass without a warning. The default
+            depends on the run's length, and on whether it starts from pretrained weights.
+
+    Example:
+        >>> from mmengine.registry import HOOKS
+        >>> custom_hooks = [dict(type="HealthHook", healthy_range=(1e-5, 0.1))]  # in the Runner's config
+        >>> HOOKS.build(custom_hooks[0]).healthy_range
+        (1e-05, 0.1)
+    """
+
+    def __init__(self, healthy_range: Sequence[float] | None = None) -> None:
+        super().__init__()
+        self.healthy_range = None if healthy_range is None else _as_range(healthy_range)
+
+    def before_train(self, runner: Any) -> None:
+        super().before_train(runner)
+        model = str(runner.cfg.get("model")).lower()
+        self._is_pretrained = bool(runner.cfg.get("load_from")) or "pretrained" in model
+        if not self._wrappers:
+            runner.logger.warning(f"HealthHook cannot watch a {type(runner.optim_wrapper).__name__}.")
+        self._watches = {name: _SkipWatch(wrapper) for name, wrapper in self._wrappers.items()}
+        # Some models hold a weight that they neither initialise nor use.
+        self._unused = {weight for each in self._wrappers.values() for weight in _nan_weights(each)}
+        for name in self._wrappers:
+            self._count_skipped(runner, name, 0)
+
+    def after_train(self, runner: Any) -> None:
+        for watch in self._watches.values():
+            watch.close()
+
+    def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
+        if before and (lost := [w for w in _nan_weights(self._wrappers[name]) if w not in self._unused]):
+            raise Diverged(
+                f"Stopped at iteration {runner.iter + 1}: {first_few(list(map(self._name_of, lost)))} became "
+                "NaN. Lower the lr, or take one of mmopt_plugin's optimizers, which skip a bad gradient."
+            )
+        super()._after_update(runner, name, before)
+        watch = self._watches[name]
+        known = watch.culprits
+        if not (in_a_row := watch.after_update()):
+            return
+        self._count_skipped(runner, name, 1)
+        names = first_few(list(map(self._name_of, watch.culprits)))
+        cause = f"the gradient of {names} is not finite" if names else "the gradient is not finite"
+        if in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise Diverged(
+                f"Stopped at iteration {runner.iter + 1}: {cause}, and {watch.extent} skipped {in_a_row} "
+                "times in a row. Lower the lr, or look for a NaN in the data or in that layer."
+            )
+        is_news = in_a_row == 1 or list(map(id, known)) != list(map(id, watch.culprits))
+        if is_news and not watch.is_by_scaler:  # which finds its scale by skipping
+            runner.logger.warning(f"Iteration {runner.iter + 1}: {cause}, so {watch.extent} skipped.")
+
+    def _count_skipped(self, runner: Any, name: str, more: int) -> None:
+        """The message hub carries the count through a resume."""
+        so_far = runner.message_hub.log_scalars.get(f"train/{name and name + '.'}skipped_steps")
+        self._log(runner, name, skipped_steps=more + (int(so_far.current()) if so_far else 0))
+
+
+class _SkipWatch:
+    """Finds what one wrapper's updates leave out, whether our optimizer decides that or a loss scaler."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.culprits: list[Tensor] = []
+        self.extent = ""
+        self.is_by_scaler = False
+        self._optimizer = wrapper.optimizer
+        self._by_scaler = 0  # updates in a row
+        self._has_stepped = False
+        self._step_hook: RemovableHandle | None = None
+        if hasattr(wrapper, "loss_scaler"):
+            self._step_hook = self._optimizer.register_step_pre_hook(self._note_step)
+        self._gradient_hooks: list[RemovableHandle] = []
+        self._is_finite: dict[Tensor, Tensor] = {}
+
+    def after_update(self) -> int:
+        """The most updates in a row, up to this one, that any weight has missed."""
+        self.is_by_scaler = bool(self._step_hook) and not self._has_stepped
+        self._by_scaler, self._has_stepped = self._by_scaler + 1 if self.is_by_scaler else 0, False
+        skipped = {} if self.is_by_scaler else skipped_in_a_row(self._optimizer)
+        # Clipping spreads one weight's NaN over all, so the next gradients are looked at as they arrive.
+        found = [weight for weight, is_finite in self._is_finite.items() if not is_finite]
+        self._watch_gradients(self.is_by_scaler or len(skipped) > 1)
+        self.culprits = found if found and (skipped or self.is_by_scaler) else list(skipped)
+        self.extent = f"{len(skipped):,} weights were" if len(skipped) > 1 else "that weight was"
+        if self.is_by_scaler:
+            self.extent = "all weights were"
+        elif len(skipped) > 1 and not found and self._is_whole(skipped):
+            self.culprits, self.extent = [], "all weights were"
+        return max([self._by_scaler, *skipped.values()])
+
+    def close(self) -> None:
+        self._watch_gradients(False)
+        if self._step_hook:
+            self._step_hook.remove()
+
+    def _is_whole(self, skipped: Mapping[Tensor, int]) -> bool:
+        return all(weight in skipped for weight in weights_of(self._optimizer) if weight.requires_grad)
+
+    def _note_step(self, optimizer: Any, *_: Any) -> None:
+        self._has_stepped = not getattr(
+            optimizer, "found_inf", False
+        )  # torch's fused ones skip by themselves
+
+    def _watch_gradients(self, is_on: bool) -> None:
+        self._is_finite = {}
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
+        for weight in weights_of(self._optimizer) if is_on else ():
+            if weight.requires_grad:
+                self._gradient_hooks.append(weight.register_post_accumulate_grad_hook(self._note_gradient))
+
+    @torch.no_grad()
+    def _note_gradient(self, weight: Tensor) -> None:
+        if weight.grad is not None and not weight.grad.is_sparse:
+            self._is_finite[weight] = local(weight.grad).isfinite().all()
+
+
+def _nan_weights(wrapper: Any) -> list[Tensor]:
+    if not (samples := samples_of(wrapper.optimizer)):
+        return []
+    device = next(iter(samples.values())).device
+    is_nan = torch.stack([sample.isnan().any().to(device) for sample in samples.values()]).tolist()
+    return [weight for weight, has_nan in zip(samples, is_nan, strict=True) if has_nan]
+
+
+def _as_range(given: Any) -> tuple[float, float]:
+    if not isinstance(given, (list, tuple)) or len(given) != 2:
+        raise ConfigError(f"HealthHook.healthy_range must be two numbers, got {given!r}.")
+    low = as_float("HealthHook.healthy_range.0", given[0], minimum=0)
+    return low, as_float("HealthHook.healthy_range.1", given[1], above=low)

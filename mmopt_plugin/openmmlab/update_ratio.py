@@ -1,0 +1,187 @@
+"""Adds to each log line how far an update moves the weights, how often it is clipped, and its real lr."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook, LoggerHook
+from torch import Tensor
+
+from mmopt_plugin.building.model_walk import unwrap
+from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lr, weights_of, wrappers_of
+from mmopt_plugin.state.sharding import local
+
+_SAMPLE_SIZE = 1024  # elements of each tensor
+_SETTLING_STEPS = 20  # the first updates of most optimizers are not their usual ones
+_LOW_LINES_IN_A_ROW = 2
+
+
+class UpdateRatioHook(Hook):
+    """Looks only at the last update before each log line, and changes no bit of the training.
+
+    Sizes are sums of absolute values. Stochastic rounding leaves those unbiased, where it would make a small
+    update's 2-norm several times too large.
+    """
+
+    def __init__(self, *, is_pretrained: bool = False, max_norm: float | None = None) -> None:
+        self.healthy_range: tuple[float, float] | None = None  # the user's own
+        self._is_pretrained = is_pretrained
+        self._max_norm = max_norm  # for a model that clips by itself
+        self._samples: dict[str, dict[Tensor, Tensor]] = {}  # by wrapper, during an update that is measured
+        self._counts: dict[str, int] = {}  # each wrapper's backward passes before this iteration
+        self._lrs: dict[str, float] = {}
+        self._clippable = 0  # updates since the last log line
+        self._worst: dict[str, str] = {}
+        self._low_lines = Counter[str]()
+        self._has_moved: set[str] = set()  # by a healthy amount. Later, small updates may mean convergence
+        self._has_warned = False
+
+    def before_train(self, runner: Any) -> None:
+        self._names = {weight: name for name, weight in unwrap(runner.model).named_parameters()}
+        self._wrappers = wrappers_of(runner)
+        self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
+        self._peak_lrs = {
+            name: max(map(unscheduled_lr, wrapper.optimizer.param_groups))
+            for name, wrapper in self._wrappers.items()
+        }
+        samples = {name: samples_of(wrapper.optimizer) for name, wrapper in self._wrappers.items()}
+        self._first_sizes = {name: float(_sums(each)[:, 1].sum()) for name, each in samples.items() if each}
+        if runner.iter:
+            self._has_moved.update(self._wrappers)
+        # mmengine logs the norms of all wrappers under one name, so they can be told only by one limit.
+        self._clipping = {name: self._max_norm or _max_norm(each) for name, each in self._wrappers.items()}
+        limits = set(filter(None, self._clipping.values()))
+        self._max_norm = limits.pop() if len(limits) == 1 else None
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        for name, wrapper in self._wrappers.items():
+            self._counts[name] = wrapper.inner_count
+            coming = range(batch_idx, batch_idx + wrapper._accumulative_counts)
+            if wrapper.should_sync() and any(self._has_log_line(runner, index) for index in coming):
+                self._samples[name] = samples_of(wrapper.optimizer)
+                self._lrs[name] = max(float(group["lr"]) for group in wrapper.optimizer.param_groups)
+
+    def after_train_iter(self, runner: Any, batch_idx: int, **_: Any) -> None:
+        for name, wrapper in self._wrappers.items():
+            before = self._samples.pop(name, None)
+            if wrapper.inner_count != self._counts[name] and wrapper.should_update():
+                self._clippable += bool(self._clipping[name])
+                self._after_update(runner, name, before)
+            if self._has_log_line(runner, batch_idx) and (lr := _real_lr(wrapper.optimizer)) is not None:
+                self._log(runner, name, lr=lr)
+        if self._has_log_line(runner, batch_idx):
+            self._log_clipped_share(runner)
+
+    def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
+        if not before:
+            return
+        moved, size = _sums(before).unbind(1)
+        ratio, each = float(moved.sum() / size.sum()), (moved / size).nan_to_num(0)
+        if not math.isfinite(ratio):
+            return
+        self._log(runner, name, update_ratio=ratio, max_update_ratio=float(each.max()))
+        if not ratio:  # skipped, or at an lr of 0
+            return
+        worst = self._name_of(list(before)[int(each.argmax())])
+        if worst != self._worst.get(name):
+            self._worst[name] = worst
+            runner.logger.info(f"The largest update_ratio, {each.max():.1e}, is now that of {worst}.")
+        if self._lrs[name] and runner.iter >= _SETTLING_STEPS and not self._has_warned:
+            # An lr that is far too high soon inflates the weights, which would make its ratio look healthy.
+            first_size = self._first_sizes.get(name) or float(size.sum())
+            self._judge(runner, name, float(moved.sum()) / first_size)
+
+    def _judge(self, runner: Any, name: str, ratio: float) -> None:
+        updates = runner.max_iters / self._wrappers[name]._accumulative_counts
+        low, high = self.healthy_range or _healthy_range(updates, self._is_pretrained)
+        if ratio >= low:
+            self._has_moved.add(name)
+        at_peak = ratio * max(self._peak_lrs[name] / self._lrs[name], 1)  # a warm-up is meant to be slow
+        is_low = at_peak < low and name not in self._has_moved
+        self._low_lines[name] = self._low_lines[name] + 1 if is_low else 0
+        if ratio > high or self._low_lines[name] == _LOW_LINES_IN_A_ROW:
+            self._has_warned = True
+            runner.logger.warning(
+                f"Step {runner.iter + 1}: an update moves the weights{name and f' of {name}'} by {ratio:.1e} "
+                f"of the size that they began with, outside the healthy range of {low:.2g} to {high:.2g}. "
+                f"The lr is probably too {'high' if ratio > high else 'low'}."
+            )
+
+    def _log_clipped_share(self, runner: Any) -> None:
+        updates, self._clippable = self._clippable, 0
+        norms = runner.message_hub.log_scalars.get("train/grad_norm")
+        if updates and self._max_norm and norms is not None:
+            self._log(runner, "", clipped=float((norms.data[0][-updates:] > self._max_norm).mean()))
+
+    def _has_log_line(self, runner: Any, index: int) -> bool:
+        """As ``LoggerHook`` decides it."""
+        loader = runner.train_dataloader
+        return any(
+            self.every_n_inner_iters(index, hook.interval)
+            or (self.end_of_epoch(loader, index) and (not hook.ignore_last or len(loader) <= hook.interval))
+            for hook in self._loggers
+        )
+
+    def _name_of(self, weight: Tensor) -> str:
+        return self._names.get(weight) or f"a weight of shape {tuple(weight.shape)}"
+
+    @staticmethod
+    def _log(runner: Any, name: str, **scalars: float) -> None:
+        for key, value in scalars.items():
+            runner.message_hub.update_scalar(f"train/{name and name + '.'}{key}", value)
+
+
+def _healthy_range(updates: float, is_pretrained: bool) -> tuple[float, float]:
+    """docs/training.md has the measurements. A longer run can go as far in smaller steps."""
+    return min(1e-3, 1 / updates) / (100 if is_pretrained else 1), 0.05
+
+
+@torch.no_grad()
+def samples_of(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
+    """Of each weight that trains, from this process's own shard."""
+    trained = (weight for weight in weights_of(optimizer) if weight.requires_grad)
+    return {weight: _sample(weight) for weight in trained if local(weight).numel()}
+
+
+def _sample(weight: Tensor) -> Tensor:
+    values = local(weight)
+    return values.take(_places(values.numel(), values.device))
+
+
+@functools.lru_cache(256)
+def _places(count: int, device: torch.device) -> Tensor:
+    """Steps of the golden ratio spread over rows and columns alike, and draw no random number."""
+    stride = next(n for n in range(int(0.618 * count), count + 1) if math.gcd(n, count) == 1)
+    return torch.arange(min(count, _SAMPLE_SIZE), device=device) * stride % count
+
+
+@torch.no_grad()
+def _sums(before: Mapping[Tensor, Tensor]) -> Tensor:
+    """For each tensor, an estimate of its update's size and of its own. It waits for the device once."""
+    device = next(iter(before.values())).device
+    pairs = [torch.stack([old, _sample(weight)]).to(device) for weight, old in before.items()]
+    sums = []
+    for weight, pair in zip(
+        before, torch.cat(pairs, 1).cpu().split([p.shape[1] for p in pairs], 1), strict=True
+    ):
+        old, new = pair.to(torch.promote_types(pair.dtype, torch.float64)).nan_to_num(0, 0, 0)
+        size = max(old.abs().mean(), new.abs().mean())  # some weights start at 0
+        sums.append(torch.stack([(new - old).abs().mean(), size]) * weight.numel())
+    return torch.stack(sums)
+
+
+def _max_norm(wrapper: Any) -> float | None:
+    return getattr(wrapper, "max_norm", None) or (wrapper.clip_grad_kwargs or {}).get("max_norm")
+
+
+def _real_lr(optimizer: torch.optim.Optimizer) -> float | None:
+    """For optimizers whose ``lr`` is only a factor of it. Like mmengine, by the first group."""
+    group = optimizer.param_groups[0]
+    if "d" in group and group.keys() & {"d0", "growth_rate"}:  # Prodigy and D-Adaptation
+        return float(group["d"] * group["lr"])
+    return float(group["scheduled_lr"]) if "scheduled_lr" in group else None  # schedule-free's own warm-up

@@ -1,0 +1,70 @@
+"""Where logged numbers and sample pictures go: JSON, TensorBoard, and the config's own back ends."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine import Config
+from mmengine.registry import VISBACKENDS
+from mmengine.visualization import BaseVisBackend, LocalVisBackend, MLflowVisBackend, Visualizer
+from PIL import Image
+
+from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.trainer.config import TrainConfig
+
+_ALWAYS = ("LocalVisBackend", "TensorboardVisBackend")
+
+
+def visualizer_settings(config: TrainConfig) -> dict[str, Any]:
+    """Checked by building each back end, which opens nothing until its first use."""
+    settings: dict[str, Any] = {
+        "type": "Visualizer",
+        "vis_backends": [],
+        **copy.deepcopy(config.visualizer or {}),
+    }
+    classes = [_class_of(backend, config.work_dir) for backend in settings["vis_backends"]]
+    settings["vis_backends"] += [dict(type=name) for name in _ALWAYS if VISBACKENDS.get(name) not in classes]
+    return settings
+
+
+def _class_of(backend: dict[str, Any], work_dir: str) -> type:
+    name = backend["type"]
+    if not isinstance(cls := VISBACKENDS.get(name) if isinstance(name, str) else name, type):
+        hint = did_you_mean(name, VISBACKENDS.module_dict)
+        raise ConfigError(f"visualizer.vis_backends: no back end is called {name!r}. {hint}")
+    try:
+        VISBACKENDS.build({"save_dir": work_dir, **{key: backend[key] for key in backend if key != "name"}})
+    except (AssertionError, ImportError, TypeError, ValueError) as error:
+        raise ConfigError(f"visualizer.vis_backends: {cls.__name__}: {error}") from error
+    return cls
+
+
+def show_config(visualizer: Visualizer, config: TrainConfig) -> None:
+    for backend in _backends(visualizer):
+        if type(backend).__name__ not in _ALWAYS:
+            try:
+                backend.add_config(Config(config.as_values(), format_python_code=False))
+            except ImportError as error:
+                raise ConfigError(f"visualizer.vis_backends: {type(backend).__name__}: {error}") from error
+
+
+def show_validation_loss(visualizer: Visualizer, loss: float, step: int) -> None:
+    for backend in _backends(visualizer):
+        # Weights & Biases counts its own steps, and gets ours as `iter`, as with each log line.
+        backend.add_scalars({"validation_loss": loss, "iter": step}, step)
+
+
+def show_picture(visualizer: Visualizer, path: Path, index: int, step: int) -> None:
+    with Image.open(path) as picture:
+        pixels = np.array(picture.convert("RGB"))
+    for backend in _backends(visualizer):
+        is_by_file = isinstance(backend, MLflowVisBackend)  # it takes a file's name, and no step
+        backend.add_image(f"samples/{path.name if is_by_file else index}", pixels, step)
+
+
+def _backends(visualizer: Visualizer) -> list[BaseVisBackend]:
+    """But for the local one. Its file has a row for each log line, and the work dir holds the rest."""
+    return [each for each in visualizer._vis_backends.values() if not isinstance(each, LocalVisBackend)]
