@@ -28,8 +28,15 @@ class UpdateRatioHook(Hook):
     update's 2-norm several times too large.
     """
 
-    def __init__(self, *, is_pretrained: bool = False, max_norm: float | None = None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        *,
+        is_pretrained: bool = False,
+        max_norm: float | None = None,
+    ) -> None:
         self.healthy_range: tuple[float, float] | None = None  # the user's own
+        self._model = model  # whose names the weights go by, if not the Runner's
         self._is_pretrained = is_pretrained
         self._max_norm = max_norm  # for a model that clips by itself
         self._samples: dict[str, dict[Tensor, Tensor]] = {}  # by wrapper, during an update that is measured
@@ -42,7 +49,9 @@ class UpdateRatioHook(Hook):
         self._has_warned = False
 
     def before_train(self, runner: Any) -> None:
-        self._names = {weight: name for name, weight in unwrap(runner.model).named_parameters()}
+        self._names = {
+            weight: name for name, weight in unwrap(self._model or runner.model).named_parameters()
+        }
         self._wrappers = wrappers_of(runner)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
         self._peak_lrs = {

@@ -105,7 +105,7 @@ def test_python_yaml_and_json_give_the_same_run(tmp_path):
         ({"validation_prompts": ["a", {}]}, ["validation_prompts.1", "text"]),
         ({"lr_schedule_args.warmup_ratio": 0.1}, ["num_warmup_steps=50", "None"]),
         ({"lr_schedule_args.min_lr_ratio": 0.1}, ["'constant'", "min_lr_ratio"]),
-        ({"visualizer.vis_backends": [dict(type="WandB")]}, ["'WandbVisBackend'"]),
+        ({"visualizer.vis_backends": [dict(type="WandBVisBackend")]}, ["'WandbVisBackend'"]),
         ({"visualizer.vis_backends": [dict(type="WandbVisBackend", project="a")]}, ["visualizer", "project"]),
         ({"visualizer.type": "WandbVisBackend"}, ["vis_backends=[dict("]),
         ({"custom_hooks": [dict(type="HealthHook")]}, ["leave out HealthHook"]),

@@ -79,7 +79,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(cfg, options, tmp_path):
     [
         ("torch", "torch.save", 2, ["iter_3.pth"]),
         ("torch", "torch.save", 1, []),
-        ("torch", "torch.nn.utils.clip_grad_norm_", 5, ["iter_3.pth"]),
+        ("torch", "torch.Tensor.backward", 9, ["iter_3.pth"]),
         ("diffusers", "diffusers.ConfigMixin.save_config", 1, ["iter_6.pth"]),
     ],
 )

@@ -61,7 +61,11 @@ class DiffusionRunner(Runner):
         base_lrs = [group["lr"] for group in state.optim_wrapper.param_groups]
         hooks = [StopHook(stop, lambda _: self._save_unsaved_steps(), polls=False)]
         hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook()]
-        hooks += [UpdateRatioHook(is_pretrained=bool(config.load_from), max_norm=config.gradient_clip)]
+        hooks += [
+            UpdateRatioHook(
+                state.transformer, is_pretrained=bool(config.load_from), max_norm=config.gradient_clip
+            )
+        ]
         hooks += [state.history, state.backends]
         if state.average is not None:
             hooks.append(state.average)
