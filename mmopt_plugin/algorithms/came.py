@@ -171,7 +171,7 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
         assign(stored, new, ok)
     m = momentum()
     if view.is_coded("exp_avg"):
-        view.write("exp_avg", m, ok)
+        view.write("exp_avg", m, ok, dithers=not cautious)
     direction = torch.mul(m, residual_row.rsqrt_(), out=view.temporary())
     confidence = residual_column.rsqrt_().mul_(sums[0].sqrt()).mul_(ok)
     if cautious:
@@ -239,7 +239,7 @@ def _rule(shape: Shape, group: Group, state: State, *, bits: int | None) -> Rule
         return Rule(
             reference, specs, sums, unfused_because="trailing factoring has kernels for 2-D weights only"
         )
-    kernel = f"{'cautious_' * cautious}came_{layout}"
+    kernel = f"{'limited_' * bool(group.get('step_limit'))}{'cautious_' * cautious}came_{layout}"
     return Rule(reference, specs, sums, kernel, full, small, by_matrix=layout == "matrix")
 
 
@@ -352,7 +352,7 @@ def came(bits: int | None) -> Algorithm:
         },
         state_names=("exp_avg", "exp_avg_sq", "max_exp_avg_sq", *_FACTORS),
         structure=lambda group: tuple(
-            map(group.get, ("factoring", "weight_decouple", "ams_bound", "cautious"))
+            map(group.get, ("factoring", "weight_decouple", "ams_bound", "cautious", "step_limit"))
         ),
         at_step=_at_step,
         probe_settings=dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0),

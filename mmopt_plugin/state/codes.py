@@ -126,8 +126,8 @@ class Int4Code:
 
     def encode(self, values: Tensor, words: Tensor | None = None) -> tuple[Tensor, Tensor]:
         level, scales = _shares_of_peaks(values, self.block_size)
-        level.mul_(TOP_NIBBLE).add_(0.5 if words is None else _fractions(words))
-        codes = _as_rows(level.copysign_(values).to(torch.int8)).view(torch.uint8)
+        level.copysign_(values).mul_(TOP_NIBBLE).add_(0.5 if words is None else _fractions(words))
+        codes = _as_rows(level.floor_().to(torch.int8)).view(torch.uint8)
         codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
         return (codes[:, ::2] & 0x0F).add_(codes[:, 1::2], alpha=16), scales
 

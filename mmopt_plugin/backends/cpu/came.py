@@ -42,7 +42,7 @@ from mmopt_plugin.backends.cpu.simd import (
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT
 from mmopt_plugin.state.codes import TINY
 
-CAUTIOUS = False  # bound anew for each variant
+CAUTIOUS = LIMITED = False  # bound anew for each variant
 _LOOK_AHEAD = 1024  # elements
 
 
@@ -78,9 +78,11 @@ def _clip_divisor(t: Tile, h: Any, sum_of_squares: float) -> float:
 
 
 @inline
-def _moved(t: Tile, h: Any, index: int, count: int, step: Floats) -> Floats:
-    most, decay_factor = abs(h.lr) * h.step_limit, 1 - h.lr * h.decay - h.fixed_decay
-    return load(t.weight, index, count) * decay_factor - maximum(minimum(step, most), -most)
+def _moved(t: Tile, h: Any, index: int, count: int, step: Floats, is_limited: bool) -> Floats:
+    if is_limited:
+        most = abs(h.lr) * h.step_limit
+        step = maximum(minimum(step, most), -most)
+    return load(t.weight, index, count) * (1 - h.lr * h.decay - h.fixed_decay) - step
 
 
 @inline
@@ -239,8 +241,8 @@ def _descend(t: Tile, h: Any) -> None:
                     update = m * confidence * load(t.scratch, second + j, LANES)
                     if CAUTIOUS:
                         update = where(m * load(r.grad, i, n) > 0, update, 0.0)
-                    store_weight(r, i, n, _moved(r, h, i, n, lr * update))
-            commit_block(r, t.first, b, extremes)
+                    store_weight(r, i, n, _moved(r, h, i, n, lr * update, LIMITED))
+            commit_block(r, t.first, b, extremes, not CAUTIOUS)
         close_row(t, row)
 
 
@@ -285,7 +287,7 @@ def _advance_unfactored(t: Tile, h: Any) -> None:
             if CAUTIOUS:
                 counts = _count(counts, m, load(r.grad, i, n))
             elif lr != 0:
-                store_weight(r, i, n, _moved(r, h, i, n, lr * m))
+                store_weight(r, i, n, _moved(r, h, i, n, lr * m, LIMITED))
         if not CAUTIOUS:
             close_row(t, row)
     t.partial[0], t.partial[1] = total(counts[0]), total(counts[1])
@@ -306,7 +308,7 @@ def _descend_unfactored(t: Tile, h: Any) -> None:
             prefetch_row(t, i, True)
             m = load(t.first.values, i, n)
             update = where(m * load(r.grad, i, n) > 0, m, 0.0)
-            store_weight(r, i, n, _moved(r, h, i, n, lr * update))
+            store_weight(r, i, n, _moved(r, h, i, n, lr * update, LIMITED))
         close_row(t, row)
 
 

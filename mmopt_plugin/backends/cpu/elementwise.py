@@ -103,10 +103,11 @@ def _update(tile: Tile, h: Any) -> None:
                     first, second = where(ok, first, state[0]), where(ok, second, state[1])
                 if moves:
                     store_weight(t, i, n, moved)
+                first, second = first_lanes(first, n), first_lanes(second, n)
                 first_extremes = stage_state(t.first, b, i, first, first_extremes)
                 second_extremes = stage_state(t.second, b, i, second, second_extremes)
-            commit_block(t, t.first, b, first_extremes)
-            commit_block(t, t.second, b, second_extremes)
+            commit_block(t, t.first, b, first_extremes, True)
+            commit_block(t, t.second, b, second_extremes, True)
         close_row(tile, row)
     tile.partial[0] = verdict
 

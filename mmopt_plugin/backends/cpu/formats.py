@@ -12,7 +12,6 @@ from mmopt_plugin.backends.cpu.simd import (
     LANES,
     bits_of,
     count_from,
-    first_lanes,
     from_bits,
     holds_bf16,
     holds_fp16,
@@ -43,6 +42,7 @@ stage = register_jitable(error_model="numpy", _nrt=False)
 inline = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
 
 f32 = np.float32
+_EIGHT = int(f32(8 + 0.5 / 65536).view(np.uint32))  # its bits; the last one is worth 2⁻²⁰
 Floats: TypeAlias = Any
 Pointer: TypeAlias = Any
 
@@ -204,11 +204,13 @@ def no_extremes() -> tuple[Floats, Floats]:
 def stage_state(
     state: Stored, b: Block, index: int, values: Floats, extremes: tuple[Floats, Floats]
 ) -> tuple[Floats, Floats]:
-    """Store fp32 state. A coded block waits for ``commit_block``, which needs the returned extremes."""
+    """Store fp32 state. A coded block waits for ``commit_block``, which needs the returned extremes.
+
+    The lanes beyond the block must be 0, or they would reach its scale.
+    """
     if not _is_coded(state):
         store(state.values, index, b.stop - index, values)
         return extremes
-    values = first_lanes(values, b.stop - index)  # the math need not give 0 beyond the block
     store(state.staging, index - b.start, LANES, values)
     if holds_uint8(state.values):
         return maximum(values, extremes[0]), minimum(where(values > 0, values, math.inf), extremes[1])
@@ -216,11 +218,13 @@ def stage_state(
 
 
 @inline
-def commit_block(t: Tile, state: Stored, b: Block, extremes: tuple[Floats, Floats]) -> None:
+def commit_block(t: Tile, state: Stored, b: Block, extremes: tuple[Floats, Floats], dithers: bool) -> None:
     if holds_uint8(state.values):
         _commit_logarithms(t, state, b, extremes)
+    elif holds_int4(state.values):
+        _commit_nibbles(t, state, b, largest(extremes[0]))
     elif _is_coded(state):
-        _commit_signed(t, state, b, largest(extremes[0]))
+        _commit_signed(t, state, b, largest(extremes[0]), dithers)
 
 
 @inline
@@ -238,7 +242,23 @@ def _commit_logarithms(t: Tile, state: Stored, b: Block, extremes: tuple[Floats,
 
 
 @inline
-def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any) -> None:
+def _commit_nibbles(t: Tile, state: Stored, b: Block, scale: Any) -> None:
+    state.scales[b.number] = scale
+    inverse = f32(1) / scale if scale >= TINY else f32(0)
+    for i in range(b.start, b.stop, LANES):
+        noise = from_bits(
+            (_random_words(t, i) & 0xFFFF) * 16 | _EIGHT
+        )  # 8 + _fractions(t, i), in fewer steps
+        store(
+            state.values,
+            i + b.padding,
+            b.stop - i,
+            load(state.staging, i - b.start, LANES) * inverse * TOP_NIBBLE + noise,
+        )
+
+
+@inline
+def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any, dithers: bool) -> None:
     if holds_fp16(state.values):
         scale = max(scale / f32(TOP_HALF) + t.scale_eps, f32(TINY))
     state.scales[b.number] = scale
@@ -253,9 +273,9 @@ def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any) -> None:
                 below = truncate(sqrt(level))
                 code = where(level - below * below > _fractions(t, i) * (below + below + 1), below + 1, below)
                 code = minimum(code, TOP_CODE)
-            else:
+            elif dithers:
                 code = sqrt(level) + where(load(t.grad, i, b.stop - i) == 0, t.dither, 0.5)
+            else:
+                code = sqrt(level) + 0.5
             values = _with_sign_of(values, code)
-        elif holds_int4(state.values):
-            values = _with_sign_of(values, magnitude(values) * TOP_NIBBLE + _fractions(t, i))
-        store(state.values, i + b.padding * holds_int4(state.values), b.stop - i, values)
+        store(state.values, i, b.stop - i, values)

@@ -98,7 +98,7 @@ def _descend(tile: Tile, h: Any) -> None:
                 if h.lr != 0:
                     update = where(d * g > least_product, d, 0.0)
                     store_weight(t, i, n, load(t.weight, i, n) * decay_factor - rate * update)
-            commit_block(t, t.first, b, extremes)
+            commit_block(t, t.first, b, extremes, True)
         close_row(tile, row)
 
 

@@ -288,11 +288,13 @@ def _load_nibbles(builder: Any, args: Any) -> Any:
 
 
 def _store_nibbles(builder: Any, args: Any) -> None:
-    codes = builder.and_(builder.fptosi(args[3], _WORDS), _lanes([0x0F] * LANES))
+    """It takes each code plus 8, which is positive, so that truncating rounds it down."""
+    codes = builder.fptosi(args[3], _WORDS)
     pairs = builder.bitcast(
         builder.trunc(codes, _of(ir.IntType(8))), ir.VectorType(ir.IntType(16), LANES // 2)
     )
     packed = builder.trunc(builder.or_(pairs, builder.lshr(pairs, pairs.type([4] * (LANES // 2)))), _BYTES)
+    packed = builder.xor(packed, _BYTES([0x88] * (LANES // 2)))
     _access_nibbles(
         builder,
         args,
@@ -347,7 +349,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
-    """The first ``count`` lanes. fp16 rounds to nearest; bf16 and the codes truncate."""
+    """The first ``count`` lanes. fp16 rounds to nearest; bf16 and the codes truncate. 4-bit ones come plus 8."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == INT4:

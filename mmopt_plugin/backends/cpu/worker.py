@@ -166,7 +166,9 @@ def _work(address: int) -> None:
 
 def stages_of(kernel: Elementwise | str) -> tuple[Callable[..., None], ...]:
     return (
-        elementwise.stages(kernel) if isinstance(kernel, Elementwise) else (came.STAGES | muon.STAGES)[kernel]
+        elementwise.stages(kernel)
+        if isinstance(kernel, Elementwise)
+        else (came.STAGES | muon.STAGES)[kernel.removeprefix("limited_")]
     )
 
 
@@ -204,7 +206,7 @@ def compiled(variant: Variant, hyperparameters: Any) -> Any:
     if isinstance(kernel, Elementwise):
         options = elementwise.bindings(kernel, variant)
     else:
-        options = {"CAUTIOUS": kernel.startswith("cautious")}
+        options = {"CAUTIOUS": "cautious" in kernel, "LIMITED": "limited" in kernel}
     if any(variant.channels_last):
         options.update(channels_last.BINDINGS)
     bindings = {

@@ -86,12 +86,13 @@ class View:
             values = values if values.dtype == self._dtype else values.to(self._dtype)
         return values if shape is None or shape == values.shape else values.view(shape)
 
-    def write(self, name: str, value: Tensor, only_if: Tensor | None = None) -> None:
+    def write(self, name: str, value: Tensor, only_if: Tensor | None = None, *, dithers: bool = True) -> None:
+        """A rule that never moves an element without a gradient has no need of the 8-bit code's dither."""
         state, code = self._info.state, self._info.rule.state[name].code
         if code is not None:
             if code.stochastic:
                 value, scales = code.encode(value, rounding.random_words(self._counter(), value))
-            elif isinstance(code, Int8Code):
+            elif dithers and isinstance(code, Int8Code):
                 value, scales = code.encode(value, idle=self._info.grad == 0, step=state["step"])
             else:
                 value, scales = code.encode(value)

@@ -226,7 +226,7 @@ def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.
         lr = h.lr * h.m_correction * h.residual_correction
         if CAUTIOUS:
             lr /= _agreement(t.sums + PITCH + _pitch(t))
-        rewrite_tile(t, (h, lr), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False)
+        rewrite_tile(t, (h, lr), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False, not CAUTIOUS)
 
 
 @triton.jit
@@ -296,7 +296,7 @@ def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC
 
 def stages(kernel: str, is_coded: bool) -> list[Stage]:
     """The option says whether the step is cautious. Stages that are the same either way are compiled once."""
-    cautious = kernel.startswith("cautious")
+    cautious = "cautious" in kernel
     if kernel.endswith("unfactored"):
         plain = [Stage(_measure_unfactored, False), Stage(_judge_unfactored, False)]
         masking = [Stage(_weigh_unfactored, False), Stage(_descend_unfactored, False)]

@@ -342,7 +342,13 @@ def store_scales(
 
 @triton.jit
 def store_state(
-    t: Tile, state: tl.tensor, c: Chunk, values: tl.tensor, scales: tl.tuple, STOCHASTIC: tl.constexpr
+    t: Tile,
+    state: tl.tensor,
+    c: Chunk,
+    values: tl.tensor,
+    scales: tl.tuple,
+    STOCHASTIC: tl.constexpr,
+    DITHERS: tl.constexpr,
 ) -> None:
     if state.dtype.element_ty == tl.uint8:
         distance = (_bits(scales[0])[:, None] - _bits(values)).to(tl.float32)
@@ -356,12 +362,13 @@ def store_state(
             below = tl.floor(tl.sqrt(level))
             rises = level - below * below > _fractions(t, c) * (2 * below + 1)
             code = tl.minimum(tl.where(rises, below + 1, below), _TOP_CODE)
-        else:
+        elif DITHERS:
             dither = ((t.step * _DITHER_STRIDE) % _DITHER_PERIOD).to(tl.float32) + 0.5
             code = tl.floor(tl.sqrt(level) + tl.where(load_grad(t, c) == 0, dither / _DITHER_PERIOD, 0.5))
+        else:
+            code = tl.floor(tl.sqrt(level) + 0.5)
         values = tl.where(values < 0, -code, code)
     if state.dtype.element_ty == tl.uint16:
-        code = tl.floor(tl.abs(values) * _TOP_NIBBLE + _fractions(t, c))
-        _store_nibbles(t, state, c, tl.where(values < 0, -code, code))
+        _store_nibbles(t, state, c, tl.floor(values * _TOP_NIBBLE + _fractions(t, c)))
     elif state.dtype.element_ty != tl.int32:
         tl.store(state + c.base + c.offset, values.to(state.dtype.element_ty), c.mask)

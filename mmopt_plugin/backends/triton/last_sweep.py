@@ -19,10 +19,12 @@ from mmopt_plugin.backends.triton.formats import (
 
 
 @triton.jit
-def _store_states(t: Tile, c: Chunk, values: tl.tuple, scales: tl.tuple, STOCHASTIC: tl.constexpr) -> None:
+def _store_states(
+    t: Tile, c: Chunk, values: tl.tuple, scales: tl.tuple, STOCHASTIC: tl.constexpr, DITHERS: tl.constexpr
+) -> None:
     """``STOCHASTIC`` has a bit for each state."""
-    store_state(t, t.state_0, c, values[0], scales[0], STOCHASTIC & 1)
-    store_state(t, t.state_1, c, values[1], scales[1], STOCHASTIC & 2)
+    store_state(t, t.state_0, c, values[0], scales[0], STOCHASTIC & 1, DITHERS)
+    store_state(t, t.state_1, c, values[1], scales[1], STOCHASTIC & 2, DITHERS)
 
 
 @triton.jit
@@ -47,6 +49,7 @@ def _rewrite_block(
     ADVANCE: tl.constexpr,
     OPTION: tl.constexpr,
     STOCHASTIC_CODES: tl.constexpr,
+    DITHERS: tl.constexpr,
 ) -> tl.tensor:
     """New values cannot be coded before the block's scale is known, so they wait in registers.
 
@@ -82,14 +85,14 @@ def _rewrite_block(
     for place in tl.static_range(len(t.kept)):
         if start + place * WIDTH < stop:
             c = chunk_at(t, row, start + place * WIDTH, stop)
-            _store_states(t, c, kept[place], new_scales, STOCHASTIC_CODES)
+            _store_states(t, c, kept[place], new_scales, STOCHASTIC_CODES, DITHERS)
     if len(t.kept) == 0:
         for column in steps(start, stop, WIDTH):
             c = chunk_at(t, row, column, stop)
             first, second, weight, verdict = ADVANCE(t, context, c, scales, OPTION)
             store_weight(t, c, weight, moves)
             verdicts += verdict
-            _store_states(t, c, (first, second), new_scales, STOCHASTIC_CODES)
+            _store_states(t, c, (first, second), new_scales, STOCHASTIC_CODES, DITHERS)
     return verdicts
 
 
@@ -102,6 +105,7 @@ def rewrite_tile(
     moves: tl.tensor,
     STOCHASTIC_CODES: tl.constexpr,
     STORES_FP32: tl.constexpr,
+    DITHERS: tl.constexpr = True,
 ) -> tl.tensor:
     """Store what ``ADVANCE(t, context, chunk, scales, OPTION)`` returns: two states, weights and verdicts.
 
@@ -116,7 +120,7 @@ def rewrite_tile(
                 or t.state_1.dtype.element_ty.primitive_bitwidth < 32
             ):
                 verdicts = _rewrite_block(
-                    t, context, row, start, moves, verdicts, ADVANCE, OPTION, STOCHASTIC_CODES
+                    t, context, row, start, moves, verdicts, ADVANCE, OPTION, STOCHASTIC_CODES, DITHERS
                 )
             else:
                 scales = scales_of_states(t, row, start)
@@ -126,5 +130,5 @@ def rewrite_tile(
                     verdicts += verdict
                     store_weight(t, c, weight, moves)
                     if STORES_FP32:
-                        _store_states(t, c, (first, second), scales, 0)
+                        _store_states(t, c, (first, second), scales, 0, False)
     return tl.sum(verdicts)
