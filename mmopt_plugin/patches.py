@@ -61,10 +61,14 @@ def load_checkpoints_with(loader: Callable[..., Any]) -> None:
 
 
 def allow_pictures_of(pixels: int) -> None:
-    """For the process, once the trainer reads pictures: Pillow's limit refuses a 200-megapixel photograph."""
-    from PIL import Image
+    """For the process, once the trainer reads pictures: Pillow's limits refuse ordinary ones.
+
+    Those are a 200-megapixel photograph, and a PNG with a megabyte of an editor's history in XMP.
+    """
+    from PIL import Image, PngImagePlugin
 
     Image.MAX_IMAGE_PIXELS = pixels
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # its limit for all text together
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def read(path):
     if path.suffix == ".txt":
         Image.new("RGB", (1, 1)).save(path.with_suffix(".png"))
         return scan_image_folder(path.parent)
-    return read_table(path) if path.name in TABLE_NAMES else read_config(path)
+    return list(read_table(path)) if path.name in TABLE_NAMES else read_config(path)
 
 
 def aliases(form):

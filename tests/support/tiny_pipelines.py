@@ -64,7 +64,7 @@ def pixart(tokenizer=None, text_encoder=None, **transformer_arguments):
     )
 
 
-def sana():
+def sana(**transformer_arguments):
     torch.manual_seed(0)
     gemma = transformers.Gemma2Config(
         vocab_size=32,
@@ -77,6 +77,18 @@ def sana():
     )
     blocks = dict(block_types="ResBlock", block_out_channels=(8, 8, 8), layers_per_block=(1, 1, 1))
     blocks["qkv_multiscales"] = ((), (), ())
+    sizes = dict(
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        num_attention_heads=2,
+        attention_head_dim=16,
+        num_cross_attention_heads=2,
+        cross_attention_head_dim=16,
+        cross_attention_dim=32,
+        caption_channels=TEXT_WIDTH,
+        sample_size=8,
+    )
     return diffusers.SanaPipeline(
         tokenizer=_tokenizer("<s> $A"),
         text_encoder=transformers.Gemma2Model(gemma).eval(),
@@ -85,18 +97,7 @@ def sana():
             scaling_factor=0.4,
             **{f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in blocks.items()},
         ),
-        transformer=diffusers.SanaTransformer2DModel(
-            in_channels=4,
-            out_channels=4,
-            num_layers=1,
-            num_attention_heads=2,
-            attention_head_dim=16,
-            num_cross_attention_heads=2,
-            cross_attention_head_dim=16,
-            cross_attention_dim=32,
-            caption_channels=TEXT_WIDTH,
-            sample_size=8,
-        ),
+        transformer=diffusers.SanaTransformer2DModel(**{**sizes, **transformer_arguments}),
         scheduler=diffusers.DPMSolverMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),

@@ -2,7 +2,10 @@
 
 import inspect
 import json
+import os
 import shutil
+import warnings
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -12,11 +15,11 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 from support import tiny_pipelines
-from support.recipes import PIPELINES, RECIPES, both, generate, small, task_of
+from support.recipes import PIPELINES, RECIPES, both, generate, quick, small, task_of
 from support.training import arguments, assert_same_run, checkpoint, fork, launch, refusal, train
 
 from mmopt_plugin.trainer.cli import main
-from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
+from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches, validation_batch
 from mmopt_plugin.trainer.models.transformers import predict
 
 
@@ -81,6 +84,102 @@ def test_the_objective_is_the_schedulers(kind, pipelines, photos, tmp_path):
         for text, mask in zip(batch.text, batch.text_mask, strict=True)
     ]
     assert sum(dropped) == pytest.approx(100, abs=30)
+
+
+def test_the_noise_levels_follow_the_config(pipelines, photos, tmp_path):
+    levels = dict(flow_shift=6, logit_mean=-1, logit_std=0.5)
+    config, task = task_of("sana", pipelines["sana"], photos, tmp_path, train_batch_size=1000, **levels)
+    (batch,) = UpdateBatches(task.examples(), config, Progress())[0]
+    logits = (task.objective()(batch).timesteps / 1000).logit() - np.log(6)  # a shift multiplies the odds
+    assert (logits.mean().item(), logits.std().item()) == pytest.approx((-1, 0.5), abs=0.05)
+
+    pipeline = PIPELINES["sana"].from_pretrained(pipelines["sana"])
+    sample = task.decode(task.denoise(pipeline.transformer)[:1]).images[0].astype(int)
+    assert np.abs(sample - generate(pipeline, "an astronaut")).max() > 1
+    pipeline.scheduler.register_to_config(flow_shift=6)
+    assert np.abs(sample - generate(pipeline, "an astronaut")).max() <= 1
+
+
+@pytest.mark.parametrize("digits", [False, True], ids=["sana", "digits"])
+def test_each_key_of_the_noise_levels_reaches_the_loss(digits, pipelines, photos, tmp_path):
+    options = {"max_steps": 1} if digits else quick(pipelines["sana"], photos, max_steps=1)
+    cfg = "digits/sana_adamw.py" if digits else RECIPES["sana"]
+    own_shift = 1 if digits else 3
+    # The first two give the same levels.
+    ways = [{}, dict(flow_shift=own_shift / np.e**2, logit_mean=2), dict(logit_std=3)]
+    losses = [train(tmp_path / str(i), options | way, cfg=cfg)["first_loss"] for i, way in enumerate(ways)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4) and losses[2] != pytest.approx(losses[0], rel=1e-4)
+
+
+def test_pixart_delta_and_a_shift_for_pixart_get_warnings(photos, tmp_path):
+    pipeline = tiny_pipelines.pixart()
+    pipeline.scheduler = diffusers.LCMScheduler()
+    pipeline.save_pretrained(tmp_path / "delta")
+    with pytest.warns(UserWarning) as caught:
+        train(tmp_path / "run", quick(tmp_path / "delta", photos, flow_shift=3), cfg=RECIPES["pixart"])
+    said = [str(warning.message) for warning in caught]
+    assert sum("LCMScheduler" in line and "distillation" in line for line in said) == 1
+    assert sum("flow_shift" in line and "do nothing" in line for line in said) == 1
+
+
+@both
+def test_the_captions_that_are_cut_are_counted(kind, pipelines, photos, tmp_path):
+    """Two captions that differ in their last token become one exactly if they are cut."""
+    for length in range(21, 26):
+        for last in "yz":
+            shutil.copy(photos / "camera.png", photos / f"x{length}{last}.png")
+            (photos / f"x{length}{last}.txt").write_text("a" * (length - 1) + last)
+    for _ in ("cold", "warm"):
+        with pytest.warns(UserWarning, match="captions are cut") as caught:
+            examples = task_of(kind, pipelines[kind], photos, tmp_path)[1].examples()
+        is_cut = [torch.equal(examples[i][1], examples[i + 1][1]) for i in range(4, 14, 2)]
+        assert 0 < sum(is_cut) < 5
+        (message,) = [str(warning.message) for warning in caught if "are cut" in str(warning.message)]
+        assert (
+            message.startswith(f"{2 * sum(is_cut)} of 14 ") and f"x{21 + is_cut.index(True)}y.png" in message
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*are cut")
+        task_of(kind, pipelines[kind], photos, tmp_path, model_max_length=27)[1].examples()
+
+
+def test_a_held_out_picture_keeps_its_caption_and_its_noise(pipelines, photos, tmp_path):
+    def held_out(**more):
+        options = {"data.validation_root": photos / "pets/../pets", **more}
+        examples = task_of("sana", pipelines["sana"], photos, tmp_path, **options)[1].examples()
+        (index,) = examples.held_out
+        return len(examples), validation_batch(examples, index, seed=0)
+
+    count, batch = held_out()
+    shutil.copy(photos / "camera.png", photos / "another.png")
+    (photos / "pets/a cat.txt").unlink()
+    (photos / "metadata.csv").write_text("file_name,text\npets/a cat.png,a cat looks up\n")
+    later_count, later_batch = held_out(**{"data.default_caption": "a photo"})
+    assert (count, later_count) == (3, 4)
+    torch.testing.assert_close(later_batch, batch, rtol=0, atol=0)
+
+
+def test_a_warm_cache_opens_no_picture_and_drops_leftovers(pipelines, photos, tmp_path, monkeypatch):
+    def first_latent():
+        return task_of("pixart", pipelines["pixart"], photos, tmp_path)[1].examples()[0][0]
+
+    Image.new("RGB", (32, 32), "red").save(picture := photos / "a.bmp")
+    (photos / "a.txt").write_text("a colour")
+    red, opened, read_bytes, open_image = first_latent(), [], Path.read_bytes, Image.open
+    for kind in ("images", "captions"):
+        Path(f"{next(tmp_path.glob(f'cache/{kind}/*/*'))}.0123abcd.partial").touch()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path) or read_bytes(path))
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or open_image(path))
+    assert torch.equal(first_latent(), red)
+    assert {path.suffix for path in opened if photos in path.parents} == {".txt"}
+    assert not list(tmp_path.rglob("*.partial"))
+
+    before = picture.stat()
+    Image.new("RGB", (32, 32), "blue").save(picture)
+    os.utime(picture, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and date
+    blue = first_latent()
+    next(tmp_path.glob("cache/images/*.json")).write_text('{"cut": ')
+    assert not torch.equal(blue, red) and torch.equal(first_latent(), blue)
 
 
 @both

@@ -1,11 +1,14 @@
 """Folders of captioned images, as people really have them."""
 
+import cProfile
 import json
+import pstats
+import tracemalloc
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 from support.faults import capped
 from support.manual import example
 
@@ -14,6 +17,7 @@ from mmopt_plugin.trainer.data.caption_tables import read_table
 from mmopt_plugin.trainer.data.image_decoding import fault_of, load_image
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
 from mmopt_plugin.trainer.data.settings import CaptionRules
+from mmopt_plugin.trainer.data.transforms import ImageTransform
 
 CAPTIONS = {"a.png": "a café, at night", "sub dir/b.JPG": 'the "big" one; 2 €'}
 CSV = 'file_name,text\na.png,"a café, at night"\nsub dir/b.JPG,"the ""big"" one; 2 €"\n'
@@ -132,7 +136,7 @@ def test_captions_too_short_to_show_a_language(tmp_path, encoding):
 def test_another_code_page_is_never_read_in_silence(tmp_path, content):
     (tmp_path / "metadata.csv").write_bytes(content)
     with pytest.warns(UserWarning, match="reading it as Windows-1252. If that is wrong, save it as UTF-8"):
-        read_table(tmp_path / "metadata.csv")
+        list(read_table(tmp_path / "metadata.csv"))
 
 
 def test_a_quote_before_a_separator_inside_a_caption_is_kept(folder):
@@ -159,6 +163,7 @@ BAD_TABLES = {
     "zeroed-end": ("metadata.csv", CSV.encode() + bytes(99), "Save it as .*UTF-8"),
     "workbook": ("metadata.xlsx", b"PK", "metadata.xlsx is not read"),
     "broken-json": ("metadata.jsonl", JSONL.encode() + b"{'a': 1}\n", "line 3 is not valid JSON"),
+    "cut-array": ("metadata.jsonl", json.dumps(RECORDS).encode()[:-1], "ends before its array is closed"),
     "no-text": ("metadata.jsonl", b'{"file_name": "a.png", "label": 1}', "line 1 has no 'text'"),
     "many-texts": ("metadata.jsonl", b'{"file_name": "a.png", "text": ["a", "b"]}', "must be one string"),
 }
@@ -240,6 +245,43 @@ def test_exif_rotation_is_undone(tmp_path, suffix, orientation, turns):
     np.testing.assert_array_equal(load_image(tmp_path / f"photo{suffix}") > 127, upright > 127)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_pillows(tmp_path, orientation):
+    exif, noise = Image.Exif(), np.random.default_rng(0).integers(0, 256, (3, 5, 3), dtype=np.uint8)
+    exif[0x0112] = orientation
+    Image.fromarray(noise).save(tmp_path / "a.png", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
+    np.testing.assert_array_equal(load_image(tmp_path / "a.png"), expected)
+
+
+def test_a_png_with_an_editors_history(tmp_path):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_itxt("XML:com.adobe.xmp", "<rdf:li>xmp.did:0</rdf:li>" * 100_000, zip=True)
+    Image.new("RGB", (2, 2), "red").save(tmp_path / "a.png", pnginfo=chunks)
+    assert fault_of(tmp_path / "a.png") is None
+    assert load_image(tmp_path / "a.png")[0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("shape", [(1, 600), (3000, 2)])
+def test_a_thin_picture_is_cropped_before_it_is_enlarged(tmp_path, shape):
+    line = np.zeros(shape, np.uint8)
+    line.flat[line.size * 2 // 5 : line.size * 3 // 5] = 255
+    Image.fromarray(line).save(tmp_path / "a.png")
+    with capped(megabytes=200):
+        pixels = ImageTransform(None, size=1024)(tmp_path / "a.png")
+    assert pixels.shape == (3, 1024, 1024) and pixels.min() == 1
+
+
+def test_a_16_bit_picture_takes_few_bytes_a_pixel(tmp_path):
+    greys = np.arange(4000, dtype=np.uint16) % 256
+    Image.fromarray(np.repeat(greys * 257, 4000).reshape(4000, 4000)).save(
+        tmp_path / "a.png", compress_level=1
+    )
+    with capped(megabytes=7 * 16):
+        pixels = load_image(tmp_path / "a.png")
+    np.testing.assert_array_equal(pixels[:, -1, 2], greys)
+
+
 def test_a_corrupt_image_is_named_when_loaded(tmp_path):
     (tmp_path / "bad.png").write_text("no")
     with pytest.raises(ConfigError, match=r"bad\.png: is corrupt"):
@@ -312,6 +354,75 @@ def test_a_folder_as_sana_leaves_it(tmp_path):
     with pytest.warns(UserWarning, match=r"unlisted\.png is left out"):
         found = all_captions(tmp_path, caption_suffixes=("_VILA",))
     assert found == {"0.jpg": ("a cat", "a tabby"), "1.png": ("a dog",)}
+
+
+@pytest.mark.parametrize("root", [".", "InternImgs"])
+@pytest.mark.parametrize("place", ["InternData", "InternData/partition"], ids=["sigma", "alpha"])
+def test_a_folder_as_pixart_leaves_it(tmp_path, root, place):
+    prompts = {"0.png": "a kite", "part1/0.png": "a boat", "gone.png": "a picture that was deleted"}
+    for name in ("0.png", "part1/0.png", "own.png"):
+        write_image(tmp_path / "InternImgs" / name)
+    (tmp_path / "InternImgs/own.txt").write_text("its own")
+    (tmp_path / place).mkdir(parents=True)
+    entries = [dict(path=name, prompt=text, ratio=1.5, sharegpt4v="") for name, text in prompts.items()]
+    (tmp_path / place / "data_info.json").write_text(json.dumps(entries))
+    assert list(captions_in(tmp_path / root).values()) == ["a kite", "its own", "a boat"]
+    with pytest.raises(ConfigError, match="folder above it"):
+        scan_image_folder(tmp_path / "InternData")
+    (tmp_path / "InternImgs/own.txt").unlink()
+    (tmp_path / place / "data_info.json").write_text("// by hand")
+    with pytest.raises(ConfigError, match=r"data_info\.json: line 1 is not valid JSON[^\n]*$"):
+        scan_image_folder(tmp_path / root)
+
+
+def sanas_index_in_each(folder):
+    (folder / "meta_data.json").write_text(json.dumps(dict(img_names=["0"])))
+    (folder / "0.txt").write_text(folder.name)
+
+
+def kohyas_list_in_each(folder):
+    (folder / "meta_cap.json").write_text(json.dumps({"0": dict(caption=folder.name)}))
+
+
+def kohyas_list_above(folder):
+    entries = {f"D:/data/{folder.name}/0.png": dict(caption=folder.name)}
+    (folder.parent / f"meta_{folder.name}.json").write_text(json.dumps(entries))
+
+
+@pytest.mark.parametrize("describe", [sanas_index_in_each, kohyas_list_in_each, kohyas_list_above])
+def test_the_work_grows_in_step_with_the_folders(tmp_path, describe):
+    calls = []
+    for count in (15, 120):
+        root = tmp_path / str(count)
+        for index in range(count):
+            write_image(root / f"f{index}/0.png")
+            describe(root / f"f{index}")
+        with cProfile.Profile() as profile:
+            images = scan_image_folder(root)
+        assert [image.caption for image in images] == sorted(f"f{index}" for index in range(count))
+        calls.append(pstats.Stats(profile).total_calls / count)
+    assert calls[1] < 1.3 * calls[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("metadata.csv", "file_name,text\n", '"{}.png" ,"a cat, asleep"\n', ""),
+        ("metadata.jsonl", "[", '{{"file_name": "{}.png", "text": "a cat"}},', "]"),
+    ],
+)
+def test_a_table_takes_little_more_memory_than_its_text(tmp_path, name, start, row, end):
+    write_image(tmp_path / "0.png")
+    size = (tmp_path / name).write_text(start + "".join(map(row.format, range(6000))) + end)
+    fault_of(tmp_path / "0.png")  # Pillow imports its decoders now
+    tracemalloc.start()
+    try:
+        with pytest.raises(ConfigError, match="and 5,979 more"):
+            scan_image_folder(tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * size + 200_000  # the first faults are kept
 
 
 def test_many_faults_and_many_odd_encodings_get_a_short_message(tmp_path):

@@ -177,6 +177,21 @@ def test_a_lora_continues_only_in_its_own_shape(earlier, photos, tmp_path, capsy
     assert "lora is" in refusal(capsys, lora, quick(earlier / "full", photos), "--resume", cfg=SANA)
 
 
+def test_a_lora_goes_on_only_on_the_weights_that_it_started_on(earlier, pipelines, photos, tmp_path, capsys):
+    base, lora = shutil.copytree(earlier / "full", tmp_path / "base"), tmp_path / "lora"
+    train(lora, options := quick(base, photos), cfg=SANA)
+    train(base, quick(pipelines["sana"], photos, max_steps=3), "--resume", cfg=RECIPES["sana"])
+    for message in (
+        refusal(capsys, lora, options | dict(max_steps=3), "--resume", cfg=SANA),
+        refusal(capsys, lora, options, "--export", "2", "--format", "merged", cfg=SANA),
+        refusal(capsys, tmp_path / "next", quick(lora, photos), cfg=SANA),
+    ):
+        assert f"weights of {base / 'transformer'} have changed" in message
+
+    options |= dict(max_steps=3, load_transformer_from=earlier / "full", weight_dtype="bf16")
+    assert train(lora, options, "--resume", cfg=SANA)["steps"] == 3
+
+
 def test_an_unfinished_run_must_be_exported_first(earlier, photos, tmp_path, capsys):
     unfinished = fork(earlier / "full", 2, tmp_path / "unfinished")
     assert "--export" in refusal(capsys, tmp_path / "run", quick(unfinished, photos), cfg=SANA)
@@ -249,7 +264,7 @@ def test_frozen_parts_keep_every_bit_and_get_no_state(way, tmp_path, capsys):
     ("options", "words"),
     [
         ({"lora_rank": 4}, ["lora_rank", "lora.rank=16"]),
-        ({"lora": dict(_delete_=True, alpha=4)}, ["lora needs a rank"]),
+        ({"lora": dict(_delete_=True, alpha=4)}, ["has no lora.rank"]),
         ({"lora.r": 4}, ["'rank'"]),
         ({"lora.rank": 0}, ["lora.rank", "at least 1"]),
         ({"lora.target_modules": "[to_q, to_kk]"}, ["lora.target_modules", "'to_k'"]),

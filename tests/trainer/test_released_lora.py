@@ -57,4 +57,4 @@ def test_the_run_gives_the_releases_numbers(resumes, released, tmp_path):
 def test_its_checkpoint_exports_the_same_adapters(released, tmp_path):
     ours = fork(released, 6, tmp_path / "ours")
     assert main(arguments(ours, OPTIONS, "--export", str(ours / "iter_6.pth"), cfg=RECIPE)) == 0
-    torch.testing.assert_close(exported(ours), exported(released), rtol=0, atol=0)
+    torch.testing.assert_close(exported(ours / "exports/step_6"), exported(released), rtol=0, atol=0)

@@ -44,6 +44,9 @@ class Examples(Protocol):
     def held_out(self) -> Sequence[int]:
         """The examples that are in no bucket."""
 
+    def noise_seed(self, index: int) -> int:
+        """Of a held-out example. It stays the same when other examples come and go."""
+
     def __len__(self) -> int:
         """How many examples are trained on."""
 
@@ -98,7 +101,7 @@ def held_out_share(names: Sequence[str], share: float) -> set[int]:
 def validation_batch(examples: Examples, index: int, seed: int) -> Batch:
     """One example at evenly spread noise levels, with the same noise whenever it is asked for."""
     latent, text = examples[index]
-    random = np.random.default_rng([seed, _VALIDATION, index])
+    random = np.random.default_rng([seed, _VALIDATION, examples.noise_seed(index)])
     noise = torch.from_numpy(random.standard_normal((_VALIDATION_LEVELS, *latent.shape), dtype=np.float32))
     quantiles = (torch.arange(_VALIDATION_LEVELS) + 0.5) / _VALIDATION_LEVELS
     return Batch(latent.expand_as(noise), noise, quantiles, *pad_texts([text] * _VALIDATION_LEVELS))

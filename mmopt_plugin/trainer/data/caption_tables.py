@@ -8,6 +8,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _COLUMNS = {
 }
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 50
+_LINE = re.compile(r".+\n?|\n")
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -34,10 +36,11 @@ class Row:
     text: str
 
 
-def read_table(path: Path) -> list[Row]:
+def read_table(path: Path) -> Iterator[Row]:
+    """One row at a time, since all together take many times the file's size."""
     text = read_text(path, limits.TABLE_SIZE)
     try:
-        return list(_jsonl_rows(text) if path.suffix.lower() == ".jsonl" else _csv_rows(text))
+        yield from _jsonl_rows(text) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
 
@@ -72,23 +75,32 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str], int, int]:
     )
 
 
-def _without_padding(body: str, separator: str) -> str:
+def _lines_without_padding(text: str, start: int, separator: str) -> Iterator[str]:
     """Spaces after a quoted cell would pass for a quoting mistake."""
     inside, most = rf"[^{re.escape(separator)}\n]", limits.CELL_LENGTH.most
-    cell = rf'( *"[^"]*(?:""[^"]*){{0,{most}}}") *(?!{inside})'
-    too_long = rf'( *"[^"]*(?:""[^"]*){{{most + 1}}}(?s:.*))'  # and all after it: the reader stops there
-    return re.sub(rf"(?<!{inside})(?:{cell}|{too_long})", r"\1\2", body)
+    cell = rf' *"[^"]*(?:""[^"]*){{0,{most}}}"( *)(?!{inside})'
+    too_long = rf' *"[^"]*(?:""[^"]*){{{most + 1}}}(?s:.*)'  # and all after it: the reader stops there
+    cells = re.compile(rf"(?<!{inside})(?:{cell}|{too_long})").finditer(text, start)
+    paddings = (found.span(1) for found in cells if found[1])
+    padding = next(paddings, None)
+    for line in _LINE.finditer(text, start):
+        pieces, position = [], line.start()
+        while padding and padding[0] < line.end():
+            pieces.append(text[position : padding[0]])
+            position, padding = padding[1], next(paddings, None)
+        yield "".join([*pieces, text[position : line.end()]])
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
     if too_long := re.search(rf"(?m)^.{{{limits.TABLE_LINE.most}}}.", text):
         line = 1 + text.count("\n", 0, too_long.start())
         raise limits.TABLE_LINE.error(f"line {line}")
-    lines = re.sub(r"(?m)^\ufeff+", "", text).split("\n", _LINES_SEARCHED_FOR_HEADER)
-    start, separator, header, name_column, text_column = _find_header(lines[:_LINES_SEARCHED_FOR_HEADER])
+    text = text.replace("\ufeff", "")  # each of several exports that were joined has one
+    top = list(islice(_LINE.finditer(text), _LINES_SEARCHED_FOR_HEADER))
+    lines = [found[0].removesuffix("\n") for found in top] or [""]
+    start, separator, header, name_column, text_column = _find_header(lines)
     width = max(i for i, cell in enumerate(header) if cell.strip()) + 1
-    body = _without_padding("\n".join(lines[start + 1 :]), separator)
-    body_lines = (found[0] for found in re.finditer(r".+\n?|\n", body))  # StringIO takes 4 bytes a character
+    body_lines = _lines_without_padding(text, top[start].end(), separator)
     reader = csv.reader(body_lines, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = start + 2 + reader.line_num
@@ -138,14 +150,15 @@ def _json_records(text: str) -> Iterator[tuple[int, Any]]:
     """Each record with its line. One may span lines, and all may be wrapped in an array."""
     # A caption may be a bare number: keep its digits as written.
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_no_duplicates)
-    line, counted, position = 1, 0, 0
+    line, counted, position, in_array = 1, 0, 0, False
     while (position := _BETWEEN_RECORDS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
+        if text[position] == ("]" if in_array else "["):
+            position, in_array = position + 1, not in_array
+            continue
         try:
             record, position = decoder.raw_decode(text, position)
-            records = record if isinstance(record, list) else [record]
-            for item in records:
-                limits.check_contents(item)
+            limits.check_contents(record)
         except RecursionError as error:
             raise limits.NESTING.error(f"line {line}") from error
         except json.JSONDecodeError as error:
@@ -154,8 +167,9 @@ def _json_records(text: str) -> Iterator[tuple[int, Any]]:
             ) from error
         except ConfigError as error:
             raise ConfigError(f"line {line}: {error}") from error
-        for item in records:
-            yield line, item
+        yield line, record
+    if in_array:
+        raise ConfigError(f"line {line} is not valid JSON: the file ends before its array is closed.")
 
 
 def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,13 +6,15 @@ import functools
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.text_encoding import read_text
 from mmopt_plugin.trainer.data import other_layouts
-from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, read_table
+from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, Row, read_table
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.image_decoding import IMAGE_SUFFIXES
 from mmopt_plugin.trainer.data.settings import CaptionRules
@@ -20,6 +22,7 @@ from mmopt_plugin.trainer.data.settings import CaptionRules
 # Terminal colour codes and padding, which a captioning script's output may hold. JSON can spell half a
 # character, which no tokenizer takes.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff\ud800-\udfff]")
+_FAULTS_KEPT = 1000  # the others are only counted, since each of a million rows may have one
 
 
 class Captions:
@@ -68,14 +71,14 @@ class Captions:
             self.named_by_folder.append(image)
             return text
         raise ConfigError(
-            f"no caption: neither {image.stem}{extensions[0]} nor a row in metadata.csv or metadata.jsonl"
+            f"no caption: neither {image.stem}{extensions[0]} nor a row in metadata.csv or another list"
         )
 
     def _json_caption(self, image: Path) -> str:
         path = self._files.find(image.parent, f"{image.stem}.json")
         if path and (text := other_layouts.sana_prompt(path)):
             return text
-        captions, fault = self._in_kohya_metadata
+        captions, fault = self._in_other_lists
         if fault:
             raise ConfigError(fault)
         if len(sources := captions.get(image, {})) > 1:
@@ -83,22 +86,37 @@ class Captions:
         return next(iter(sources), "")
 
     @functools.cached_property
-    def _in_kohya_metadata(self) -> tuple[dict[Path, dict[str, str]], str]:
+    def _in_other_lists(self) -> tuple[dict[Path, dict[str, str]], str]:
         """Each picture's captions with their files, or a fault. Read only if a picture has no other."""
         found: dict[Path, dict[str, str]] = defaultdict(dict)
-        for path in filter(other_layouts.is_kohya_metadata, self._files.paths):
-            try:
-                entries = other_layouts.kohya_captions(path)
-            except ConfigError as error:
-                return {}, str(error)
-            for name, text in entries.items():
-                images = self._files.images_called(name)
-                images = [image for image in images if path.parent in image.parents] or images
-                if len({image.parent for image in images}) > 1:
-                    return {}, f"{name!r} in {path.name} could be a picture in several folders"
-                for image in images:
-                    found[image][text] = self._files.name_of(path)
+        try:
+            for image, text, source in chain(_kohya_entries(self._files), _pixart_entries(self._files)):
+                found[image][text] = source
+        except ConfigError as error:
+            return {}, str(error)
         return found, ""
+
+
+def _kohya_entries(files: Files) -> Iterator[tuple[Path, str, str]]:
+    for path in filter(other_layouts.is_kohya_metadata, files.paths):
+        for name, text in other_layouts.kohya_captions(path).items():
+            images = files.images_called(name)
+            images = files.under(path.parent, images) or images
+            if len({image.parent for image in images}) > 1:
+                raise ConfigError(f"{name!r} in {path.name} could be a picture in several folders")
+            yield from ((image, text, files.name_of(path)) for image in images)
+
+
+def _pixart_entries(files: Files) -> Iterator[tuple[Path, str, str]]:
+    for path, folder in other_layouts.pixart_lists(files.root, files.paths):
+        for row in read_table(path):
+            if (image := _picture_of(row, folder, files)) and (text := row.text.strip()):
+                yield image, text, path.name
+
+
+def _picture_of(row: Row, folder: Path, files: Files) -> Path | None:
+    path = files.find(folder, row.file_name.strip().replace("\\", "/"))
+    return path if path and path.suffix.lower() in IMAGE_SUFFIXES else None
 
 
 def _listed_captions(files: Files, faults: list[str]) -> dict[Path, str]:
@@ -108,16 +126,13 @@ def _listed_captions(files: Files, faults: list[str]) -> dict[Path, str]:
         for row in read_table(table):
             source = f"{files.name_of(table)}, line {row.line}"
             try:
-                path = files.find(table.parent, row.file_name.strip().replace("\\", "/"))
-            except ConfigError as error:
-                faults.append(f"{source}: {error}")
-                continue
-            if path is None or path.suffix.lower() not in IMAGE_SUFFIXES:
-                faults.append(f"{source}: there is no image {row.file_name[:200]!r}")
-            elif _tidy(captions.setdefault(path, row.text)) != _tidy(row.text):
-                faults.append(f"{source}: {files.name_of(path)} has another caption in {sources[path]}")
-            else:
+                if not (path := _picture_of(row, table.parent, files)):
+                    raise ConfigError(f"there is no image {row.file_name[:200]!r}")
+                if _tidy(captions.setdefault(path, row.text)) != _tidy(row.text):
+                    raise ConfigError(f"{files.name_of(path)} has another caption in {sources[path]}")
                 sources.setdefault(path, source)
+            except ConfigError as error:
+                faults.append(f"{source}: {error}" if len(faults) < _FAULTS_KEPT else "")
     return captions
 
 

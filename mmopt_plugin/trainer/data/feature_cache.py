@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
+import json
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,7 +20,7 @@ from tqdm import tqdm
 
 from mmopt_plugin.config.errors import ConfigError, listing
 from mmopt_plugin.log import warn
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.safety.writing import atomic_write, remove_leftovers
 
 Source = TypeVar("Source")
 
@@ -32,9 +35,24 @@ class FeatureCache:
         self.folder = folder
         self._salt = hashlib.sha256(repr(settings).encode()).digest()
         self._whole: set[str] = set()
+        self._index = folder / f"{self._salt.hex()[:32]}.json"
+        self._known_files = _read_index(self._index)  # by path: the file's stamp and its key
+        self._index_is_stale = False
 
     def key(self, content: bytes) -> str:
         return hashlib.sha256(self._salt + content).hexdigest()[:32]
+
+    def has_file(self, path: Path) -> bool:
+        """Whether the file is encoded, and untouched since. It is not opened."""
+        stamp, _, key = self._known_files.get(os.path.abspath(path), "").rpartition(" ")
+        return bool(stamp) and stamp == _stamp(path) and key in self
+
+    def key_of_file(self, path: Path) -> str:
+        """That of its content, so that a file keeps its entry when it is moved."""
+        if not self.has_file(path):
+            self._known_files[os.path.abspath(path)] = f"{_stamp(path)} {self.key(path.read_bytes())}"
+            self._index_is_stale = True
+        return self._known_files[os.path.abspath(path)].rpartition(" ")[2]
 
     def fill(
         self, sources: Mapping[str, Source], load_encoder: Callable[[], Callable[[Source], Tensor]]
@@ -56,7 +74,10 @@ class FeatureCache:
             del encode
             gc.collect()
             torch.cuda.empty_cache()
-        if problems := [problem for share in all_gather_object(problems) for problem in share]:
+        problems = [problem for share in all_gather_object(problems) for problem in share]
+        if rank == 0:
+            self._tidy()
+        if problems:
             raise ConfigError(
                 f"data: {len(problems):,} of the {self.folder.name} cannot be encoded:{listing(problems)}"
             )
@@ -75,6 +96,14 @@ class FeatureCache:
         with self._open(key) as file:
             return torch.Size(file.get_slice("features").get_shape())
 
+    def _tidy(self) -> None:
+        """Neither is needed for the run, and a warm cache may be another user's."""
+        with contextlib.suppress(OSError):
+            for folder in (self.folder, *self.folder.glob("??")):
+                remove_leftovers(folder)
+            if self._index_is_stale:
+                _write_whole(self._index, json.dumps(self._known_files).encode())
+
     def _is_whole(self, key: str) -> bool:
         try:
             with self._open(key) as file:
@@ -90,13 +119,37 @@ class FeatureCache:
             raise ConfigError(f"{self._path(key)} is damaged. --resume encodes it again.") from error
 
     def _write(self, key: str, features: Tensor) -> None:
+        features = features.cpu().contiguous()
+        content = safetensors.torch.save({"features": features}, {"checksum": _checksum(features)})
         self._path(key).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(self._path(key)) as file:
-            features = features.cpu().contiguous()
-            file.write(safetensors.torch.save({"features": features}, {"checksum": _checksum(features)}))
+        try:
+            _write_whole(self._path(key), content)
+        except FileNotFoundError:  # a run that shares the cache took the unfinished file for a leftover
+            _write_whole(self._path(key), content)
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _stamp(path: Path) -> str:
+    """The last time changes even when a copy keeps the old time of modification."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        return {name: str(entry) for name, entry in json.loads(path.read_bytes()).items()}
+    except (AttributeError, OSError, ValueError):
+        return {}
 
 
 def _content(features: Tensor) -> bytes:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ class Files:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._names: dict[Path, str] = {}
         self.paths = sorted(_walk(root, ()), key=lambda path: (self.name_of(path), path))
         self.images = [path for path in self.paths if path.suffix.lower() in IMAGE_SUFFIXES]
         self._by_folded_name: dict[str, list[Path]] = defaultdict(list)
@@ -33,9 +35,20 @@ class Files:
         for path in self.images:
             for name in (path.name, path.stem):
                 self._images_by_last_name[_folded(name)].append(path)
+        self._by_next_folder: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def name_of(self, path: Path) -> str:
-        return unicodedata.normalize("NFC", path.relative_to(self.root).as_posix())
+        if path not in self._names:
+            self._names[path] = unicodedata.normalize("NFC", path.relative_to(self.root).as_posix())
+        return self._names[path]
+
+    def under(self, folder: Path, paths: list[Path]) -> list[Path]:
+        """Those of ``paths`` that lie in the folder, at any depth. They are sorted, and so are neighbours."""
+        if folder == self.root:
+            return paths
+        name = self.name_of(folder)
+        start, end = (bisect_left(paths, name + mark, key=self.name_of) for mark in "/0")  # "0" follows "/"
+        return paths[start:end]
 
     def find(self, folder: Path, name: str) -> Path | None:
         name = unicodedata.normalize("NFC", name)
@@ -52,12 +65,20 @@ class Files:
         """For a name that may lack its suffix, or be a path on another machine: those that end most alike."""
         *folders, last = _folded(name).replace("\\", "/").split("/")
         matches = self._images_by_last_name.get(last, [])
-        for depth, folder in enumerate(reversed(folders), start=2):
-            closer = [path for path in matches if _folded("".join(path.parts[-depth : 1 - depth])) == folder]
-            if not closer:
+        ending: tuple[str, ...] = (last,)
+        for folder in reversed(folders):
+            if not (closer := self._grouped(matches, ending).get(folder)):
                 break
-            matches = closer
+            matches, ending = closer, (folder, *ending)
         return matches
+
+    def _grouped(self, paths: list[Path], ending: tuple[str, ...]) -> dict[str, list[Path]]:
+        """By the folder before that ending. Kept, since a thousand folders may each hold a ``0.png``."""
+        if ending not in self._by_next_folder:
+            groups = self._by_next_folder[ending] = defaultdict(list)
+            for path in paths:
+                groups[_folded("".join(path.parts[-len(ending) - 1 : -len(ending)]))].append(path)
+        return self._by_next_folder[ending]
 
 
 def _folded(name: str) -> str:

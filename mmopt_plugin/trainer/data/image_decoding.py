@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.limits import PICTURE_SIDE, PICTURE_SIZE
@@ -24,7 +26,9 @@ IMAGE_SUFFIXES = {
 }
 # A picture of more pixels than the first is halved in size until it has no more than the second.
 _HUGE, _SHRUNK = 64_000_000, 32_000_000
-_PIXELS_AT_A_TIME = 2_000_000
+_PIXELS_AT_A_TIME = 250_000
+# For each EXIF orientation: whether to mirror the picture, and then its quarter turns to the left.
+_TURNS = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _one_large_picture = threading.Lock()
 
 allow_pictures_of(PICTURE_SIZE.most)
@@ -34,7 +38,7 @@ def load_image(path: str | Path) -> np.ndarray:
     """An upright ``uint8`` array of shape ``(H, W, 3)``, with transparent parts on white."""
     try:
         with Image.open(path) as image:
-            return np.array(_upright_rgb(image))
+            return _upright_rgb(image)
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise ConfigError(f"{path}: {_explain(Path(path), error)}") from error
 
@@ -48,7 +52,6 @@ def fault_of(path: Path) -> str | None:
             is_large = image.width * image.height > _SHRUNK / 2
             with _one_large_picture if is_large else contextlib.nullcontext():
                 _upright_rgb(image)
-                image.close()  # frees the pixels before the next thread decodes its own
     except Exception as error:
         return _explain(path, error)
     return None
@@ -71,28 +74,31 @@ def _check_size(image: Image.Image) -> None:
     PICTURE_SIDE.check(max(image.size))
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> np.ndarray:
+    """Converts a strip at a time, so that only the file's own pixels and the result are ever whole."""
     _check_size(image)
+    factor = 1
     if image.width * image.height > _HUGE:
-        image = _shrunk(image)
-    ImageOps.exif_transpose(image, in_place=True)
-    return _to_rgb(image, _white_of(image))
-
-
-def _shrunk(image: Image.Image) -> Image.Image:
-    """Converts a strip at a time, so that the picture is whole only once, in its own mode."""
-    factor = _shrinking_factor(image)
-    image.draft(None, (max(image.width // factor, 1), max(image.height // factor, 1)))  # JPEG does it alone
+        factor = _shrinking_factor(image)
+        image.draft(None, (max(image.width // factor, 1), max(image.height // factor, 1)))  # a JPEG shrinks
+        factor = _shrinking_factor(image)
     image.load()
-    factor, white = _shrinking_factor(image), _white_of(image)
-    small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    pixels = np.empty((-(-image.height // factor), -(-image.width // factor), 3), np.uint8)
+    white, top = _white_of(image), 0
+    for strip in _strips(image, factor):
+        rows = np.asarray(_to_rgb(strip, white).reduce(factor))
+        pixels[top : top + len(rows)] = rows
+        top += len(rows)
+    is_mirrored, turns = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), (False, 0))
+    image.close()  # frees its pixels, before the turned copy is made
+    return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if is_mirrored else pixels, turns))
+
+
+def _strips(image: Image.Image, factor: int = 1) -> Iterator[Image.Image]:
+    """Of a height that ``factor`` divides."""
     rows = max(_PIXELS_AT_A_TIME // (image.width * factor), 1) * factor
     for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        small.paste(_to_rgb(strip, white).reduce(factor), (0, top // factor))
-    if orientation := image.getexif().get(ExifTags.Base.Orientation):
-        small.getexif()[ExifTags.Base.Orientation] = orientation
-    return small
+        yield image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def _shrinking_factor(image: Image.Image) -> int:
@@ -103,7 +109,7 @@ def _white_of(image: Image.Image) -> float:
     """White's value in a picture of more than 8 bits. Floating point has no fixed range."""
     if image.mode != "F":
         return 65535.0
-    brightest = np.nanmax(np.asarray(image))
+    brightest = max(np.fmax.reduce(np.asarray(strip), axis=None, initial=0) for strip in _strips(image))
     return next((limit for limit in (1.0, 255.0) if brightest <= limit), 65535.0)
 
 
@@ -111,12 +117,16 @@ def _to_rgb(image: Image.Image, white: float) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_8_bits(image, white)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        srgb = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        image = _from_cmyk(profile).apply(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
     paper = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+
+
+@functools.lru_cache(maxsize=1)  # for all strips of a picture
+def _from_cmyk(profile: bytes) -> ImageCms.ImageCmsTransform:
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
 
 
 def _to_8_bits(image: Image.Image, white: float) -> Image.Image:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,11 +29,15 @@ class CaptionedImage:
 
 
 def scan_image_folder(
-    root: str | os.PathLike[str], rules: CaptionRules | None = None, key: str = "data.root"
+    root: str | os.PathLike[str],
+    rules: CaptionRules | None = None,
+    key: str = "data.root",
+    is_encoded: Callable[[Path], bool] = lambda _: False,
 ) -> list[CaptionedImage]:
     """Every image under ``root`` with its captions, sorted by path.
 
     One ``ConfigError``, about the config's ``key``, tells of all unreadable images and missing captions.
+    A picture that ``is_encoded`` was readable then, and is not opened.
     """
     root, rules = Path(root).expanduser(), rules or CaptionRules()
     if not root.is_dir():
@@ -43,6 +47,8 @@ def scan_image_folder(
     images = _pictures_to_learn(files, faults)
     if not images and not faults:
         hint = " Unpack its .tar files." if any(path.suffix == ".tar" for path in files.paths) else ""
+        if (root.absolute().parent / "InternImgs").is_dir() and root.name.startswith("InternData"):
+            hint = " Name the folder above it, which holds InternImgs too."
         raise ConfigError(f"{key}: there are no images in {root} or its subfolders.{hint}")
     for suffix in rules.caption_suffixes:
         if not any(path.name.endswith(f"{suffix}.json") for path in files.paths):
@@ -50,7 +56,8 @@ def scan_image_folder(
 
     captions, found = Captions(files, rules, faults), []
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for path, fault in zip(images, pool.map(fault_of, images), strict=True):
+        picture_faults = pool.map(lambda path: None if is_encoded(path) else fault_of(path), images)
+        for path, fault in zip(images, picture_faults, strict=True):
             if fault:
                 faults.append(f"{files.name_of(path)}: {fault}")
             try:
@@ -58,7 +65,8 @@ def scan_image_folder(
             except ConfigError as error:
                 faults.append(f"{files.name_of(path)}: {error}")
     if faults:
-        hints = [] if found else _why_no_captions(files)
+        has_none = not found and any("no caption" in fault or "is empty" in fault for fault in faults)
+        hints = _why_no_captions(files) if has_none else []
         raise ConfigError(f"{key}: fix these in {root}:{listing(faults)}{listing(hints)}")
     if guessed := captions.guessed_encodings:
         encodings = " or ".join(sorted(set(guessed.values())))
@@ -72,20 +80,21 @@ def _pictures_to_learn(files: Files, faults: list[str]) -> list[Path]:
     images = [path for path in files.images if not other_layouts.is_onetrainer_label(path)]
     if labels := list(filter(other_layouts.is_onetrainer_label, files.images)):
         warn(f"{_some(labels)} is a OneTrainer label, and is not used: the loss covers whole pictures.")
+    unlisted: dict[Path, Path] = {}  # with the index that should list each
     for index in (path for path in files.paths if path.name == other_layouts.SANA_INDEX):
         if (names := other_layouts.sana_names(index)) is None:
             continue
         listed: set[Path] = set()
         for name in dict.fromkeys(names):
             # Sana's own example lists a suffix that its picture does not have.
-            matches = files.images_called(name) or files.images_called(os.path.splitext(name)[0])
-            if not (matches := [path for path in matches if index.parent in path.parents]):
+            found = (files.images_called(form) for form in (name, os.path.splitext(name)[0]))
+            if not (matches := next(filter(None, (files.under(index.parent, f) for f in found)), None)):
                 faults.append(f"{files.name_of(index)}: there is no image {name[:200]!r}")
-            listed.update(matches)
-        if unlisted := {path for path in images if index.parent in path.parents} - listed:
-            warn(f"{_some(sorted(unlisted))} is left out, since {files.name_of(index)} does not list it.")
-            images = [path for path in images if path not in unlisted]
-    return images
+            listed.update(matches or ())
+        unlisted |= {path: index for path in files.under(index.parent, images) if path not in listed}
+    if left_out := sorted(unlisted):
+        warn(f"{_some(left_out)} is left out, since {files.name_of(unlisted[left_out[0]])} does not list it.")
+    return [path for path in images if path not in unlisted]
 
 
 def _some(paths: Sequence[Path]) -> str:
@@ -97,6 +106,10 @@ def _why_no_captions(files: Files) -> list[str]:
         f"{files.name_of(path)} is not read; save it as metadata.csv or metadata.jsonl"
         for path in files.paths
         if path.name.lower() not in TABLE_NAMES
-        and (path.name.lower().startswith("metadata") or path.suffix.lower() in (".csv", ".jsonl", ".xlsx"))
+        and "InternData" not in path.parts
+        and (
+            path.name.lower().startswith(("metadata", "data_info"))
+            or path.suffix.lower() in (".csv", ".jsonl", ".xlsx")
+        )
     ]
     return [*unread[:3], "Without caption files, set data.default_caption or data.captions_from_names=True."]

@@ -1,10 +1,11 @@
-"""What kohya's sd-scripts, OneTrainer and Sana leave in a folder besides pictures and text files."""
+"""What kohya's sd-scripts, OneTrainer, PixArt and Sana leave in a folder besides pictures and text files."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.text_encoding import read_text
 
 SANA_INDEX = "meta_data.json"
+_PIXART_LISTS = ("InternData*/data_info*.json", "InternData*/partition/data_info*.json")  # Σ's and α's
 # Neither a year (2024_trip) nor a number to sort by (01_cats).
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 
@@ -42,6 +44,16 @@ def kohya_captions(path: Path) -> dict[str, str]:
             if text := "\n".join([", ".join([line, *tags]) for line in lines] or tags):
                 captions[name] = text
     return captions
+
+
+def pixart_lists(root: Path, paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each ``InternData/data_info.json``, with the ``InternImgs`` that its names are relative to."""
+    if (named := Path(os.path.abspath(root))).name == "InternImgs":
+        for pattern in _PIXART_LISTS:
+            yield from ((path, root) for path in sorted(named.parent.glob(pattern)))
+    for path in (path for path in paths if path.name.startswith("data_info")):
+        for pattern in filter(path.relative_to(root).match, _PIXART_LISTS):
+            yield path, path.parents[pattern.count("/")] / "InternImgs"
 
 
 def sana_names(index: Path) -> list[str] | None:

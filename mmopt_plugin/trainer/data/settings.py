@@ -11,7 +11,14 @@ from typing import Annotated, Any
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_bool, as_choice, as_float, as_path, as_text, as_texts
 
-_Share = Annotated[float, partial(as_float, minimum=0, below=1)]
+
+def _share(key: str, value: Any) -> float:
+    if not 0 <= (share := as_float(key, value)) < 1:
+        raise ConfigError(f"{key} must be at least 0 and below 1, as 0.1 is for a tenth. Got {value!r}.")
+    return share
+
+
+_Share = Annotated[float, _share]
 
 
 def _path(key: str, value: Any) -> Path:

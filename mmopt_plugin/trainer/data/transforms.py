@@ -19,8 +19,11 @@ from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.trainer.data.buckets import Shape, nearest_bucket
 from mmopt_plugin.trainer.data.image_decoding import load_image
 
+# A longer picture is cropped first, or a line of 600 by 1 pixels would be enlarged to gigabytes.
+_LONGEST_RATIO = 16
 
-def default_steps(size: int) -> list[dict[str, Any]]:
+
+def _default_steps(size: int) -> list[dict[str, Any]]:
     """Scale the short side to ``size``, then crop the centre. Pillow's resampling does not alias."""
     return [
         dict(
@@ -37,7 +40,11 @@ def default_steps(size: int) -> list[dict[str, Any]]:
 class ImageTransform:
     """Turns an image file into a (3, height, width) tensor in [−1, 1], in the nearest of any buckets."""
 
-    def __init__(self, steps: Any, buckets: Sequence[Shape] = ()) -> None:
+    def __init__(self, steps: Any, buckets: Sequence[Shape] = (), size: int = 0) -> None:
+        """Without ``steps`` or ``buckets``, the picture becomes a square of that ``size``."""
+        self._square = size if steps is None and not buckets else 0
+        if steps is None:
+            steps = [] if buckets else _default_steps(size)
         if not isinstance(steps, (list, tuple)) or not all(
             isinstance(s, Mapping) and "type" in s for s in steps
         ):
@@ -48,6 +55,8 @@ class ImageTransform:
 
     def __call__(self, path: Path) -> Tensor:
         image = load_image(path)
+        if self._square and max(image.shape[:2]) > _LONGEST_RATIO * min(image.shape[:2]):
+            image = _fitted(image, (self._square, self._square))
         # A random transform gives the same picture in any order and on any process.
         set_random_seed(zlib.crc32(image.data))
         try:
@@ -62,11 +71,13 @@ class ImageTransform:
                 f"{path}: data.pipeline must leave an RGB uint8 array; the trainer normalises it."
             )
         if self._buckets:
-            height, width = nearest_bucket((pixels.shape[0], pixels.shape[1]), self._buckets)
-            pixels = np.asarray(
-                ImageOps.fit(Image.fromarray(pixels), (width, height), Image.Resampling.BICUBIC)
-            )
+            pixels = _fitted(pixels, nearest_bucket((pixels.shape[0], pixels.shape[1]), self._buckets))
         return torch.tensor(np.ascontiguousarray(pixels)).permute(2, 0, 1) / 127.5 - 1
+
+
+def _fitted(pixels: np.ndarray, shape: Shape) -> np.ndarray:
+    """Scales only the centre that is kept."""
+    return np.array(ImageOps.fit(Image.fromarray(pixels), shape[::-1], Image.Resampling.BICUBIC))
 
 
 def _build(step: dict[str, Any]) -> Any:

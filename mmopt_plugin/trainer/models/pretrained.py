@@ -124,11 +124,12 @@ class PretrainedPipeline:
         stamps = [(f"{p.parent.name}/{p.name}", p.stat().st_size, p.stat().st_mtime_ns) for p in files]
         return [*stamps, *filter(None, (self._variant_in(self.folder / part) for part in parts))]
 
-    def prompt_options(self) -> dict[str, Any]:
+    def prompt_options(self, max_length: int | None = None) -> dict[str, Any]:
         """How the pipeline encodes a prompt by default when it generates. Training must do the same."""
         defaults = inspect.signature(self.pipeline_class.__call__).parameters
         names = ("max_sequence_length", "complex_human_instruction")
-        return {name: defaults[name].default for name in names if name in defaults}
+        options = {name: defaults[name].default for name in names if name in defaults}
+        return options | {"max_sequence_length": max_length} if max_length else options
 
     def objective(self) -> Objective:
         config = self._read_json("scheduler/scheduler_config.json")

@@ -40,6 +40,9 @@ class DigitExamples:
         self.held_out = sorted(chosen)
         self.buckets = {"8x8": [index for index in indices if index not in chosen]}
 
+    def noise_seed(self, index: int) -> int:
+        return index
+
     def __len__(self) -> int:
         return len(self.labels) - len(self.held_out)
 

@@ -13,16 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmopt_plugin.backends.newton_schulz import has_bf16_instructions
 from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.log import warn
 from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.trainer.data.buckets import bucket_shapes
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.settings import FolderSettings
-from mmopt_plugin.trainer.data.transforms import ImageTransform, default_steps
+from mmopt_plugin.trainer.data.transforms import ImageTransform
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
 
 logger = logging.getLogger(__name__)
 
+_SPECIAL_TOKENS = 4  # more than a tokenizer adds to a caption
 _ENCODER_OVERHEAD = 1.1  # a text encoder with its activations, as a multiple of its weights
 # For a pipeline that is not downloaded yet: the parameters of the VAE's encoder and decoder, its channels at
 # full resolution, the side of a tile, and the parameters of the text encoder.
@@ -41,54 +44,58 @@ def image_side(image_size: int | None, architecture: Mapping[str, Any], vae_fact
     return size
 
 
-def cache_latents(
-    pretrained: PretrainedPipeline,
-    architecture: Mapping[str, Any],
-    data: FolderSettings,
-    paths: Sequence[Path],
-    image_size: int | None,
-) -> tuple[FeatureCache, dict[Path, list[str]]]:
-    """The cache, and each picture's keys: its own and, with ``random_flip``, its mirror image's."""
-    factor = pretrained.vae_factor
-    size, multiple = image_side(image_size, architecture, factor), factor * architecture["patch_size"]
-    buckets = bucket_shapes(size, multiple) if data.aspect_buckets else []
-    own_steps = [] if buckets else default_steps(size)
-    transform = ImageTransform(own_steps if data.pipeline is None else data.pipeline, buckets)
+class PictureEncoder:
+    def __init__(
+        self,
+        pretrained: PretrainedPipeline,
+        architecture: Mapping[str, Any],
+        data: FolderSettings,
+        image_size: int | None,
+    ) -> None:
+        self._pretrained, self._data = pretrained, data
+        size = image_side(image_size, architecture, pretrained.vae_factor)
+        self._multiple = pretrained.vae_factor * architecture["patch_size"]
+        buckets = bucket_shapes(size, self._multiple) if data.aspect_buckets else []
+        self._transform = ImageTransform(data.pipeline, buckets, size)
+        settings = (pretrained.fingerprint("vae"), self._transform.steps, *buckets)
+        self.cache = FeatureCache(data.cache_dir / "images", settings)
 
-    def load_encoder() -> Callable[[tuple[Path, bool]], Tensor]:
-        vae = pretrained.load("vae").vae
+    def encode(self, paths: Sequence[Path]) -> dict[Path, list[str]]:
+        """Each picture's keys in the cache: its own and, with ``random_flip``, its mirror image's."""
+        cache, data, factor = self.cache, self._data, self._pretrained.vae_factor
+        own_keys = {path: cache.key_of_file(path) for path in paths}
+        if data.pipeline is not None and not data.aspect_buckets:
+            shapes = {
+                path: [side * factor for side in cache.shape(key)[1:]]
+                if key in cache
+                else self._transform(path).shape[1:]
+                for path, key in own_keys.items()
+            }
+            _check_one_shape(shapes, self._multiple)
+        keys = {
+            path: [key, cache.key(f"{key} flipped".encode())] if data.random_flip else [key]
+            for path, key in own_keys.items()
+        }
+        sources = {key: (path, bool(i)) for path in paths for i, key in enumerate(keys[path])}
+        cache.fill(sources, self._load_encoder)
+        return keys
+
+    def _load_encoder(self) -> Callable[[tuple[Path, bool]], Tensor]:
+        vae = self._pretrained.load("vae").vae
         del vae.decoder
         vae.to(local_device())
 
         @torch.no_grad()
         def encode(source: tuple[Path, bool]) -> Tensor:
             path, is_flipped = source
-            pixels = transform(path).flip(-1) if is_flipped else transform(path)
-            if fault := _unfit(path, pixels.shape[1:], multiple):
+            pixels = self._transform(path).flip(-1) if is_flipped else self._transform(path)
+            if fault := _unfit(path, pixels.shape[1:], self._multiple):
                 raise ConfigError(fault)
             output = vae.encode(pixels[None].to(vae.device))
             latent = output.latent_dist.mode() if "latent_dist" in output else output.latent
             return latent[0] * vae.config.scaling_factor
 
         return encode
-
-    settings = (pretrained.fingerprint("vae"), transform.steps, *buckets)
-    cache = FeatureCache(data.cache_dir / "images", settings)
-    own_keys = {path: cache.key(path.read_bytes()) for path in paths}
-    if data.pipeline is not None and not buckets:
-        shapes = {
-            path: [side * factor for side in cache.shape(key)[1:]]
-            if key in cache
-            else transform(path).shape[1:]
-            for path, key in own_keys.items()
-        }
-        _check_one_shape(shapes, multiple)
-    keys = {
-        path: [key, cache.key(f"{key} flipped".encode())] if data.random_flip else [key]
-        for path, key in own_keys.items()
-    }
-    cache.fill({key: (path, bool(i)) for path in paths for i, key in enumerate(keys[path])}, load_encoder)
-    return cache, keys
 
 
 def _check_one_shape(shapes: Mapping[Path, Sequence[int]], multiple: int) -> None:
@@ -113,8 +120,7 @@ def cache_texts(
     pretrained: PretrainedPipeline, data: FolderSettings, captions: Sequence[str], max_length: int | None
 ) -> tuple[FeatureCache, dict[str, str]]:
     """The cache, and each caption's key."""
-    options = pretrained.prompt_options()
-    options["max_sequence_length"] = max_length or options["max_sequence_length"]
+    options = pretrained.prompt_options(max_length)
     # That of the stored features, wherever the encoder has found room, so that the cache's keys stay.
     dtype = torch.bfloat16 if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else torch.float32
 
@@ -142,6 +148,27 @@ def cache_texts(
     return cache, key_of
 
 
+def warn_of_cut_captions(
+    pretrained: PretrainedPipeline, owners: Mapping[str, object], max_length: int | None
+) -> None:
+    """``owners`` has each caption with what it belongs to. Tokens are counted as the pipeline does."""
+    options = pretrained.prompt_options(max_length)
+    length = room = options["max_sequence_length"]
+    # No token is shorter than a byte, so most folders need no tokenizer.
+    if not (long := [caption for caption in owners if len(caption.encode()) + _SPECIAL_TOKENS > length]):
+        return
+    tokenizer = pretrained.load("tokenizer").tokenizer
+    if instruction := "\n".join(options.get("complex_human_instruction") or ()):
+        room += len(tokenizer.encode(instruction)) - 2
+    texts = (instruction + caption.lower().strip() for caption in long)
+    counts = (len(tokenizer.encode(text, verbose=False)) for text in texts)
+    if cut := [caption for caption, count in zip(long, counts, strict=True) if count > room]:
+        warn(
+            f"{len(cut):,} of {len(owners):,} captions are cut at model_max_length={length} tokens, so the "
+            f"model never sees how they end. One is that of {owners[cut[0]]}, which ends in {cut[0][-60:]!r}."
+        )
+
+
 @torch.no_grad()
 def encode_empty_caption(pretrained: PretrainedPipeline) -> Tensor:
     """With its padding. On the CPU, since a run may be using the card."""
@@ -167,14 +194,7 @@ def _dtype_on_the_cpu(parameters: int, otherwise: torch.dtype) -> torch.dtype:
     """Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy."""
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * _ENCODER_OVERHEAD * parameters * 4
     has_room = needed <= psutil.virtual_memory().available
-    return torch.float32 if has_room and not _has_bf16_instructions() else otherwise
-
-
-def _has_bf16_instructions() -> bool:
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch does not tell
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-    return bool(features.get("bf16"))  # Arm's
+    return torch.float32 if has_room and not has_bf16_instructions() else otherwise
 
 
 def _skip_padding(encoder: nn.Module) -> None:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import math
+import unicodedata
+import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,7 @@ from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.log import warn
-from mmopt_plugin.safety.processes import local_device
+from mmopt_plugin.safety.processes import is_first_process, local_device
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import held_out_share, pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
@@ -41,10 +45,11 @@ from mmopt_plugin.trainer.models.transformers import (
     parse_model,
 )
 from mmopt_plugin.trainer.tasks.encoding import (
-    cache_latents,
+    PictureEncoder,
     cache_texts,
     encode_empty_caption,
     image_side,
+    warn_of_cut_captions,
     working_bytes,
 )
 from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point
@@ -63,7 +68,14 @@ class CachedExamples:
     keys: list[tuple[list[str], list[str]]]  # of each picture's latents, and of its captions
     empty_text: Tensor
     buckets: dict[str, list[int]]
-    held_out: list[int]
+    held_out_names: dict[int, str]
+
+    @property
+    def held_out(self) -> list[int]:
+        return list(self.held_out_names)
+
+    def noise_seed(self, index: int) -> int:
+        return zlib.crc32(unicodedata.normalize("NFC", self.held_out_names[index]).encode(errors="replace"))
 
     def __len__(self) -> int:
         return len(self.keys) - len(self.held_out)
@@ -179,18 +191,19 @@ class FineTuning:
 
     def examples(self) -> CachedExamples:
         config, data = self._config, self._data
-        trained, held_out = self._split()
+        encoder = PictureEncoder(self._pretrained, self.pretrained_architecture(), data, config.image_size)
+        trained, held_out = self._split(encoder.cache.has_file)
         repeats = self._repeats(trained)
-        images = [*trained, *held_out]
-        paths = [image.path for image in images]
-        latents, latent_keys = cache_latents(
-            self._pretrained, self.pretrained_architecture(), data, paths, config.image_size
-        )
+        images = [*trained, *held_out.values()]
         prompts = config.validation_prompts
         if prompts is None:
             prompts = list(dict.fromkeys(image.caption for image in trained))[:_COLUMNS]
-        captions = ["", *prompts, *(caption for image in images for caption in image.captions)]
-        texts, key_of = cache_texts(self._pretrained, data, captions, config.model_max_length)
+        owners: dict[str, object] = dict.fromkeys(prompts, "validation_prompts")
+        owners |= {caption: image.path for image in images for caption in image.captions}
+        if is_first_process():
+            warn_of_cut_captions(self._pretrained, owners, config.model_max_length)
+        latents, latent_keys = encoder.cache, encoder.encode([image.path for image in images])
+        texts, key_of = cache_texts(self._pretrained, data, ["", *owners], config.model_max_length)
         keys = [(latent_keys[image.path], [key_of[text] for text in image.captions]) for image in images]
 
         by_size: dict[torch.Size, list[int]] = defaultdict(list)
@@ -202,9 +215,8 @@ class FineTuning:
         self._latent_size = sizes[0]
         self._empty_text = texts[key_of[""]]
         self._prompts = [(prompt, texts[key_of[prompt]]) for prompt in prompts]
-        return CachedExamples(
-            latents, texts, keys, self._empty_text, buckets, list(range(len(trained), len(images)))
-        )
+        names = dict(enumerate(held_out, start=len(trained)))
+        return CachedExamples(latents, texts, keys, self._empty_text, buckets, names)
 
     def denoise(self, transformer: Transformer) -> Tensor | None:
         if not self._prompts:
@@ -255,17 +267,21 @@ class FineTuning:
     def write_origin(self, folder: Path, base_digest: str | None) -> None:
         self._start.write_record(folder, base_digest)
 
-    def _split(self) -> tuple[list[CaptionedImage], list[CaptionedImage]]:
-        """The pictures to train on, and those held out."""
+    def _split(
+        self, is_encoded: Callable[[Path], bool]
+    ) -> tuple[list[CaptionedImage], dict[str, CaptionedImage]]:
+        """The pictures to train on, and those held out, by their names."""
         data = self._data
-        images = scan_image_folder(data.root, data)
-        if data.validation_root is None:
+        images = scan_image_folder(data.root, data, is_encoded=is_encoded)
+        if (other := data.validation_root) is None:
             names = [image.path.relative_to(data.root).as_posix() for image in images]
-            chosen = held_out_share(names, data.validation_share)
-            held_out = [images[index] for index in sorted(chosen)]
+            held_out = {names[i]: images[i] for i in sorted(held_out_share(names, data.validation_share))}
         else:
-            held_out = scan_image_folder(data.validation_root, data, "data.validation_root")
-        taken = {image.path.resolve() for image in held_out}  # one folder may lie in the other
+            # Within root, its captions may be in a table further up.
+            held_out = _named_within(other, images) or _named_within(
+                other, scan_image_folder(other, data, "data.validation_root", is_encoded)
+            )
+        taken = {image.path.resolve() for image in held_out.values()}
         if not (trained := [image for image in images if image.path.resolve() not in taken]):
             raise ConfigError("data.validation_root holds every picture of data.root: none is left to train.")
         return trained, held_out
@@ -278,3 +294,13 @@ class FineTuning:
                 "Here each counts once, unless data.folder_repeats=True."
             )
         return named if self._data.folder_repeats else [1] * len(images)
+
+
+def _named_within(folder: Path, images: list[CaptionedImage]) -> dict[str, CaptionedImage]:
+    """Those in the folder, by their paths from there, however links and ``..`` spell it."""
+    resolved = functools.cache(Path.resolve)
+    return {
+        image.path.relative_to(top).as_posix(): image
+        for image in images
+        if (top := next((above for above in image.path.parents if resolved(above) == resolved(folder)), None))
+    }
