@@ -4,21 +4,28 @@ import copy
 import dataclasses
 import math
 import string
-import subprocess
-import sys
 
 import pytest
 import torch
 from PIL import Image
-from support.training import ROOT
+from safetensors.torch import save_file
 from torch import nn
 from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 
 from tools import compare_optimizers
+from tools.comparison.contests import CONTESTS, hold
 from tools.comparison.entrants import ENTRANTS, Stepper
-from tools.comparison.runs import Outcome, Run
-from tools.comparison.tasks import BertFineTuning, DigitDiffusion
-from tools.comparison.tuning import tune
+from tools.comparison.pretrained import DigitClassification, MaskedWords
+from tools.comparison.runs import Outcome, Run, train
+from tools.comparison.tasks import DigitDiffusion
+from tools.comparison.tuning import best_lr, search_length, search_lr, steps_to_reach
+from tools.comparison.vit import PretrainedViT
+
+TIMM_NAMES = {
+    "self_attn.in_proj_": "attn.qkv.",
+    "self_attn.out_proj": "attn.proj",
+    "linear": "mlp.fc",
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,99 +39,172 @@ def tiny_bert(tmp_path_factory):
     return str(folder)
 
 
+def torch_block():
+    torch.manual_seed(0)
+    return nn.TransformerEncoderLayer(128, 2, 512, 0.0, "gelu", 1e-6, batch_first=True, norm_first=True)
+
+
+@pytest.fixture(scope="module")
+def tiny_vit(tmp_path_factory):
+    """torch's own block, under timm's names."""
+    weights = dict(cls_token=torch.zeros(1, 1, 128), pos_embed=torch.zeros(1, 5, 128))
+    for name, weight in torch_block().state_dict().items():
+        for old, new in TIMM_NAMES.items():
+            name = name.replace(old, new)
+        weights[f"blocks.0.{name}"] = weight
+    outer = {"patch_embed.proj": nn.Conv2d(3, 128, 16), "norm": nn.LayerNorm(128), "head": nn.Linear(128, 7)}
+    for name, layer in outer.items():
+        weights |= layer.state_dict(prefix=f"{name}.")
+    folder = tmp_path_factory.mktemp("vit")
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
 def small_net():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3, groups=8))
+    blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3, groups=groups)) for groups in (1, 8)))
+    return nn.ModuleDict(dict(stem=nn.Conv2d(3, 8, 3), blocks=blocks))
 
 
 def give_gradients(*models):
     for weights in zip(*(model.parameters() for model in models), strict=True):
-        gradient = torch.randn(weights[0].shape).bfloat16()
+        gradient = torch.randn(weights[0].shape)
         for weight in weights:
-            weight.grad = gradient.to(weight.dtype, copy=True)
+            weight.grad = gradient.clone()
 
 
 @pytest.mark.parametrize("name", ENTRANTS)
 def test_every_entrant_moves_every_weight(name):
     model = small_net()
-    stepper = Stepper(ENTRANTS[name], 0.01, model, outer=[model[0]])
+    stepper = Stepper(ENTRANTS[name], 0.01, model, torch.float32)
     give_gradients(model)
     stepper.step(0.01)
     assert not any(map(torch.equal, model.parameters(), small_net().parameters()))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("name", "changes"), [("AdamW", {}), ("cautious-AdamW", dict(cautious=False))])
-def test_the_peers_step_as_fp32_adamw_does(name, changes, dtype):
-    entrant = dataclasses.replace(ENTRANTS[name], options=ENTRANTS[name].options | changes)
-    model = small_net().to(dtype)
-    expected = copy.deepcopy(model).float()
-    stepper = Stepper(entrant, 1.0, model, outer=[])
+def test_the_yardstick_steps_as_adamw_does():
+    model, expected = small_net(), small_net()
+    stepper = Stepper(ENTRANTS["AdamW"], 1.0, model, torch.float32)
     adamw = torch.optim.AdamW(expected.parameters(), lr=1e-3, weight_decay=0)
     for _ in range(30):
         give_gradients(model, expected)
         stepper.step(1e-3)
         adamw.step()
-    torch.testing.assert_close(model.state_dict(), expected.to(dtype).state_dict(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
     assert stepper.bytes_per_parameter() == pytest.approx(8, abs=0.05)
 
 
-def test_muon_takes_hidden_convolutions_as_matrices():
+def test_torchs_muon_takes_hidden_convolutions_as_matrices_and_fp32_changes_only_its_rounding():
     model = small_net()
-    muon, adamw = Stepper(ENTRANTS["Muon"], 0.01, model, outer=[model[0]]).optimizers
-    assert [weight.shape for weight in muon.param_groups[0]["params"]] == [(8, 72)]
-    assert len(adamw.param_groups[0]["params"]) == 5
+    weight = model.blocks[0][0].weight
+    start = weight.detach().flatten(1).clone()
+    expected = nn.Parameter(start.clone())
+    stepper = Stepper(ENTRANTS["torch-Muon"], 1.0, model, torch.float32)
+    assert [len(optimizer.param_groups[0]["params"]) for optimizer in stepper.optimizers] == [1, 5]
+    muon = torch.optim.Muon([expected], lr=0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        give_gradients(model)
+        expected.grad = weight.grad.flatten(1).clone()
+        stepper.step(0.1)
+        muon.step()
+    assert 0 < (weight.flatten(1) - expected).norm() < 0.05 * (expected - start).norm()
 
 
-def test_embeddings_can_have_a_group_of_their_own():
-    model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 3, bias=False))
-    (optimizer,) = Stepper(ENTRANTS["CautiousCAME-plain-embeddings"], 0.01, model, outer=[]).optimizers
-    groups = {group["params"][0].shape: group["cautious"] for group in optimizer.param_groups}
-    assert groups == {(10, 4): False, (3, 4): True}
+def test_bf16_weights_lose_a_small_step():
+    model = small_net().bfloat16().float()
+    start = copy.deepcopy(model)
+    stepper = Stepper(ENTRANTS["AdamW"], 1.0, model, torch.bfloat16)
+    give_gradients(model)
+    stepper.step(1e-9)
+    assert all(map(torch.equal, model.parameters(), start.parameters()))
 
 
-def test_held_out_data_is_never_trained_on(tiny_bert):
-    for task in (DigitDiffusion(), BertFineTuning(tiny_bert)):
-        trained = task.training_batch(5000, torch.Generator())[0].flatten(1).tolist()
-        held_out = task.held_out_batch()[0].flatten(1).tolist()
-        assert not set(map(tuple, trained)) & set(map(tuple, held_out))
+def test_the_vit_computes_as_torchs_own_block(tiny_vit):
+    tokens = torch.randn(2, 5, 128)
+    torch.testing.assert_close(PretrainedViT(tiny_vit).blocks(tokens), torch_block()(tokens))
+
+
+def test_held_out_data_is_never_trained_on(tiny_bert, tiny_vit):
+    for task in (
+        DigitDiffusion(),
+        CONTESTS["sana"].task,
+        MaskedWords(tiny_bert),
+        DigitClassification(tiny_vit),
+    ):
+        batches = task.training_batch(2000, torch.Generator()), task.held_out_batch()
+        trained, held_out = ({row.numpy().tobytes() for row in batch[0]} for batch in batches)
+        assert not trained & held_out
+
+
+@pytest.mark.parametrize("name", ["sana", "pixart"])
+def test_the_diffusion_models_have_a_million_parameters(name):
+    assert sum(weight.numel() for weight in CONTESTS[name].task.model().parameters()) > 1e6
+
+
+def test_a_model_that_has_not_moved_has_forgotten_nothing(tiny_vit):
+    task = DigitClassification(tiny_vit, lora=True)
+    unmoved, moved = (train(task, 4, Run("AdamW", 3, lr)) for lr in (0.0, 0.1))
+    assert abs(unmoved.unrelated_loss) < 1e-6 < moved.unrelated_loss
+    # AdamW moves a weight by about the lr in a step, and the schedule's three shares add up to 2.
+    assert moved.furthest_move == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize("optimum", [1 / 16, 1 / 2, 1, 2, 32])
+def test_the_best_lr_is_never_at_the_edge(optimum):
+    grid = search_lr(lambda lr: math.log(lr / optimum) ** 2, start=1.0)
+    assert min(grid) < best_lr(grid) == optimum < max(grid)
+
+
+def test_a_search_that_finds_no_best_lr_says_so():
+    with pytest.raises(RuntimeError, match="still at the edge"):
+        search_lr(lambda lr: math.inf, start=1.0)
 
 
 @pytest.mark.parametrize(
-    ("optimum", "found", "at_edge"),
-    [(1 / 16, 1 / 8, True), (1 / 4, 1 / 4, False), (1, 1, False), (2, 2, False), (8, 4, True)],
+    ("needed", "found", "lengths"),
+    [
+        (300, 300, [240, 360]),
+        (200, 200, [160, 240, 360]),
+        (400, 400, [360, 540]),
+        (600, math.inf, [360, 540]),
+    ],
 )
-def test_the_search_spends_its_tries_and_admits_a_best_at_the_edge(optimum, found, at_edge):
-    class Parabola:
-        def outcomes(self, stage, runs, seeds):
-            return {name: [Outcome(math.log(run.lr / optimum) ** 2)] * seeds for name, run in runs.items()}
+def test_the_steps_to_a_loss_lie_between_two_runs(needed, found, lengths):
+    losses = search_length(lambda steps: -math.log(steps), 360, -math.log(needed))
+    assert list(losses) == lengths
+    assert steps_to_reach(losses, -math.log(needed)) == pytest.approx(found)
 
-    start = Run(DigitDiffusion(), 16, ENTRANTS["AdamW"], lr=1.0)
-    (tuned,) = tune(Parabola(), "", {"AdamW": start}, tries=4, seeds=3).values()
-    assert (len(tuned.grid), tuned.best.lr, tuned.at_edge) == (4, found, at_edge)
+
+@pytest.mark.parametrize("better", ["AdamW", "AdamW-beta2-0.95"])
+def test_the_better_adamw_is_the_yardstick_and_the_tuning_seed_is_not_reported(better):
+    class Folder:
+        def __getitem__(self, run):
+            return Outcome(math.log(run.lr / 1e-3) ** 2 + run.seed + (run.entrant != better))
+
+    results = hold(CONTESTS["sana"], Folder(), ["CautiousMuon"])
+    assert list(results) == [better, "CautiousMuon"]
+    assert [outcome.loss for outcome in results[better].outcomes] == [1, 2]
 
 
 @pytest.mark.slow
-def test_the_comparison_runs_and_continues_from_its_finished_runs(tmp_path, tiny_bert):
-    options = ["--work-dir", str(tmp_path), "--pretrained", tiny_bert, "--optimizers", "CautiousCAME"]
-    options += ["--steps", "16", "--lrs", "1", "--seeds", "1", "--larger-batches"]
-    command = [sys.executable, ROOT / "tools/compare_optimizers.py", *options, "--workers", "2"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=800)
-    assert result.returncode == 0, result.stderr
-    report = (tmp_path / "results.md").read_text(encoding="utf-8")
-    assert report.count("| CautiousCAME |") == 4 + 1
-    assert "| batch 64, linear scaling |" in report
+def test_the_comparison_runs_and_continues_from_its_finished_runs(tmp_path, tiny_bert, monkeypatch):
+    # Runs this short have no best lr to find.
+    monkeypatch.setattr("tools.comparison.contests.search_lr", lambda loss_at, lr: {lr: loss_at(lr)})
+    tasks = {"language": dataclasses.replace(CONTESTS["language"].task, layers=1, length=8)}
+    tasks |= {"sana": dataclasses.replace(CONTESTS["sana"].task, layers=1), "bert": MaskedWords(tiny_bert)}
+    for name, task in tasks.items():
+        changes = dict(task=task, steps=4, batch_size=2, entrants=("CautiousCAME", "AdamW8bit"))
+        monkeypatch.setitem(CONTESTS, name, dataclasses.replace(CONTESTS[name], **changes))
+    report = compare_optimizers.compare(tmp_path, list(tasks), None)
+    assert report.count("| CautiousCAME |") == 3 + 1
+    assert "| AdamW8bit, bfloat16 |" in report
     assert "diverged" not in report
-    assert len([Image.open(path) for path in tmp_path.glob("*.png")]) == 3
+    assert Image.open(tmp_path / "loss_curves.png").format == "PNG"
 
-    lost, *kept = tmp_path.glob("runs/*.json")
+    lost, *kept = tmp_path.glob("runs/*/*.json")
     times = [path.stat().st_mtime_ns for path in kept]
     lost.unlink()
-    threads = torch.get_num_threads()
-    try:
-        compare_optimizers.main([*options, "--workers", "1"])
-    finally:
-        torch.set_num_threads(threads)
+    assert compare_optimizers.compare(tmp_path, list(tasks), None) == report
     assert (tmp_path / "results.md").read_text(encoding="utf-8") == report
     assert lost.exists()
     assert [path.stat().st_mtime_ns for path in kept] == times

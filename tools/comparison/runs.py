@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import hashlib
 import json
 import math
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
-from tqdm import tqdm
 
 from mmopt_plugin.safety.writing import atomic_write
-from tools.comparison.entrants import Entrant, Stepper
+from tools.comparison.entrants import ENTRANTS, Stepper
+from tools.comparison.pretrained import FineTuning
 from tools.comparison.tasks import Task
 
 BATCH_SIZE = 16
-_Label = TypeVar("_Label")
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    task: Task
+    entrant: str
     steps: int
-    entrant: Entrant
     lr: float
-    batch_size: int = BATCH_SIZE
-    compiled: bool = False
     seed: int = 0
+    dtype: str = "float32"  # of the weights; the model always computes in fp32
+
+    def __str__(self) -> str:
+        return f"{self.entrant}_steps={self.steps}_lr={self.lr:g}_seed={self.seed}_{self.dtype}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +35,10 @@ class Outcome:
     """A diverged run has an infinite loss and no curve."""
 
     loss: float = math.inf  # held out
+    unrelated_loss: float = math.nan
+    furthest_move: float = math.nan  # of any one weight, as a multiple of the lr
     bytes_per_parameter: float = math.nan
     curve: Sequence[float] = ()  # of the training loss
-
-
-def mean_loss(outcomes: Iterable[Outcome]) -> float:
-    return statistics.fmean(outcome.loss for outcome in outcomes)
 
 
 def lr_share(step: int, steps: int) -> float:
@@ -55,57 +49,42 @@ def lr_share(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
 
 
-@functools.cache
-def _prepared(task: Task, compiled: bool) -> tuple[Task, Callable[..., torch.Tensor]]:
-    """A worker gets a new copy of the task with each run. The first keeps its data and its compiled loss."""
-    return task, torch.compile(task.loss, dynamic=False) if compiled else task.loss
-
-
-def train(run: Run) -> Outcome:
-    task, loss_of = _prepared(run.task, run.compiled)
+def train(task: Task, batch_size: int, run: Run) -> Outcome:
     torch.manual_seed(run.seed)
     model, random = task.model().train(), torch.Generator().manual_seed(run.seed)
-    weights = list(model.parameters())
-    stepper = Stepper(run.entrant, run.lr, model, task.outer_layers(model))
+    first = {weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad}
+    stepper = Stepper(ENTRANTS[run.entrant], run.lr, model, getattr(torch, run.dtype))
     curve = []
     for step in range(run.steps):
-        loss = loss_of(model, task.training_batch(run.batch_size, random))
+        loss = task.loss(model, task.training_batch(batch_size, random))
         loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
+        if not torch.nn.utils.clip_grad_norm_(list(first), 1.0, foreach=True).isfinite():
             return Outcome()
         stepper.step(run.lr * lr_share(step, run.steps))
         curve.append(loss.item())
     with torch.no_grad():
-        held_out = task.loss(model.float().eval(), task.held_out_batch()).item()
-    return Outcome(held_out, stepper.bytes_per_parameter(), curve) if math.isfinite(held_out) else Outcome()
-
-
-def _train_into(file: Path, run: Run) -> None:
-    record = dict(run=repr(run), outcome=dataclasses.asdict(train(run)))
-    with atomic_write(file) as stream:
-        stream.write(json.dumps(record).encode())
+        held_out = task.loss(model.eval(), task.held_out_batch()).item()
+        unrelated = task.unrelated_loss(model).item() if isinstance(task, FineTuning) else math.nan
+        furthest = max((weight - start).abs().max().item() for weight, start in first.items())
+    if not math.isfinite(held_out):
+        return Outcome()
+    return Outcome(held_out, unrelated, furthest / (run.lr or 1), stepper.bytes_per_parameter(), curve)
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Trains only what it doesn't hold yet."""
+    """The runs of one task. It trains only those that it doesn't hold yet."""
 
     path: Path
-    map_runs: Callable[..., Iterable[Any]] = map  # or a process pool's
+    task: Task
+    batch_size: int
 
-    def outcomes(self, stage: str, runs: Mapping[_Label, Run], seeds: int) -> dict[_Label, list[Outcome]]:
-        seeded = {
-            label: [dataclasses.replace(run, seed=seed) for seed in range(seeds)]
-            for label, run in runs.items()
-        }
-        by_file = {self._file(run): run for group in seeded.values() for run in group}
-        if missing := {file: run for file, run in by_file.items() if not file.exists()}:
+    def __getitem__(self, run: Run) -> Outcome:
+        file = self.path / f"{run}.json"
+        if not file.exists():
+            outcome = train(self.task, self.batch_size, run)
             self.path.mkdir(parents=True, exist_ok=True)
-            list(tqdm(self.map_runs(_train_into, missing, missing.values()), stage, len(missing), unit="run"))
-        return {
-            label: [Outcome(**json.loads(self._file(run).read_bytes())["outcome"]) for run in group]
-            for label, group in seeded.items()
-        }
-
-    def _file(self, run: Run) -> Path:
-        return self.path / f"{hashlib.sha256(repr(run).encode()).hexdigest()[:16]}.json"
+            with atomic_write(file) as stream:
+                stream.write(json.dumps(dataclasses.asdict(outcome)).encode())
+            print(f"{self.path.name}/{run}: {outcome.loss:.4f}", flush=True)
+        return Outcome(**json.loads(file.read_bytes()))

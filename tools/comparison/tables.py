@@ -1,50 +1,51 @@
-"""The comparison's results in Markdown."""
+"""The comparison's results in Markdown. A cell with several figures has one for each seed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from tools.comparison.entrants import ENTRANTS, YARDSTICK
-from tools.comparison.runs import Outcome, mean_loss
-from tools.comparison.tuning import Tuned
-
-_LOSS_COLUMNS = ("held-out loss", "range of seeds")
+from tools.comparison.contests import Result
+from tools.comparison.runs import Outcome
+from tools.comparison.tuning import steps_to_reach
 
 
-def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (("", *columns), *rows)]
-    return "\n".join([f"## {title}\n", lines[0], "|---" * (1 + len(columns)) + "|", *lines[1:], ""])
-
-
-def _loss_cells(outcomes: list[Outcome]) -> tuple[str, str]:
-    losses = [outcome.loss for outcome in outcomes]
-    if diverged := losses.count(math.inf):
-        return f"diverged on {diverged} of {len(losses)} seeds", ""
-    return f"{mean_loss(outcomes):.4f}", f"{min(losses):.4f} to {max(losses):.4f}"
-
-
-def _against(outcomes: list[Outcome], yardstick: list[Outcome]) -> str:
-    """Runs of one seed share their first weights and their batches, so they are compared in pairs."""
-    wins = sum(one.loss < other.loss for one, other in zip(outcomes, yardstick, strict=True))
-    return f"{mean_loss(outcomes) / mean_loss(yardstick) - 1:+.1%}, lower on {wins} of {len(outcomes)} seeds"
-
-
-def ranking(title: str, results: Mapping[str, Tuned]) -> str:
-    rows = [
-        (
-            ENTRANTS[name].label,
-            f"{tuned.best.lr:g}" + " (at the grid's edge)" * tuned.at_edge,
-            *_loss_cells(tuned.outcomes),
-            "" if name == YARDSTICK else _against(tuned.outcomes, results[YARDSTICK].outcomes),
-            f"{tuned.outcomes[0].bytes_per_parameter:.2f}",
-            ", ".join(f"{lr:g}: {loss:.4f}" for lr, loss in tuned.grid.items()),
-        )
-        for name, tuned in sorted(results.items(), key=lambda item: mean_loss(item[1].outcomes))
+def _table(title: str, rows: Mapping[str, Mapping[str, str]]) -> str:
+    columns = next(iter(rows.values()))
+    lines = [
+        ("", *columns),
+        ("---",) * (1 + len(columns)),
+        *((name, *row.values()) for name, row in rows.items()),
     ]
-    columns = ("lr", *_LOSS_COLUMNS, "against AdamW", "state, B per parameter", "the first seed's loss by lr")
-    return _table(title, columns, rows)
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _cell(figures: Iterable[float], style: str = "#.4g") -> str:
+    return ", ".join("diverged" if math.isinf(figure) else format(figure, style) for figure in figures)
+
+
+def _steps(losses: dict[int, float], target: float) -> str:
+    steps = steps_to_reach(losses, target)
+    return f"over {max(losses)}" if math.isinf(steps) else f"{steps:.0f}"
+
+
+def ranking(title: str, results: Mapping[str, Result]) -> str:
+    targets = [outcome.loss for outcome in next(iter(results.values())).outcomes]
+    rows = {}
+    for name, result in results.items():
+        outcomes = result.outcomes
+        row = rows[name] = {"lr": f"{result.best.lr:g}", "held-out loss": _cell(o.loss for o in outcomes)}
+        if result.lengths:
+            row["steps to AdamW's loss"] = ", ".join(map(_steps, result.lengths, targets))
+        else:
+            row["unrelated loss"] = _cell(o.unrelated_loss for o in outcomes)
+            row["furthest move, in lr"] = _cell((o.furthest_move for o in outcomes), ".0f")
+        row["state, B per parameter"] = f"{outcomes[0].bytes_per_parameter:.2f}"
+        row["the tuning seed's loss by lr"] = ", ".join(f"{lr:g}: {x:#.4g}" for lr, x in result.grid.items())
+    return _table(title, rows)
 
 
 def losses(title: str, groups: Mapping[str, list[Outcome]]) -> str:
-    return _table(title, _LOSS_COLUMNS, [(label, *_loss_cells(group)) for label, group in groups.items()])
+    return _table(
+        title, {name: {"held-out loss": _cell(o.loss for o in group)} for name, group in groups.items()}
+    )
