@@ -16,7 +16,9 @@ _ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
 
 def has_bf16_instructions() -> bool:
     """Without them, a processor multiplies many times faster in fp32."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch does not tell
+    features: dict[str, object] = getattr(
+        torch.cpu, "get_capabilities", dict
+    )()  # an older torch does not tell
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return bool(features.get("bf16"))  # Arm's

@@ -43,7 +43,7 @@ def read_text(path: Path, size: Limit, guesses: dict[Path, str] | None = None) -
 
 def _decode(data: bytes) -> tuple[str, str]:
     """Not by a statistical detector, which takes short UTF-8 such as "½ cup" for Windows-1252."""
-    encoding = json.detect_encoding(data)  # tells UTF-8, UTF-16 and UTF-32 apart in any text
+    encoding: str = json.detect_encoding(data)  # tells UTF-8, UTF-16 and UTF-32 apart in any text
     try:
         return data.decode(encoding), encoding
     except UnicodeDecodeError:

@@ -135,7 +135,7 @@ def _squared_norms(grads: Sequence[Any], device: torch.device) -> Tensor:
     for (there, dtype, spread), numbers in alike.items():
         parts, dtype = [sharding.local(grads[number]) for number in numbers], arithmetic_dtype(dtype)
         if there.type == "cuda":
-            norms = torch._foreach_norm(parts, 2, dtype=dtype)
+            norms = list(torch._foreach_norm(parts, 2, dtype=dtype))
         else:
             norms = [_norm_in_chunks(part, dtype) for part in parts]
         squares = torch.stack(norms).square().float()

@@ -68,9 +68,8 @@ class Engine:
             grads = [param.grad for param in params]
             if NoneType in map(type, grads):
                 has_grad = [grad is not None for grad in grads]
-                params, ids, numbers, grads = (
-                    list(compress(x, has_grad)) for x in (params, ids, numbers, grads)
-                )
+                params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+                ids, numbers = list(compress(ids, has_grad)), list(compress(numbers, has_grad))
             if params:
                 settings, lrs = self._reader.read_all(groups)
                 settings, lrs = [settings[n] for n in numbers], [lrs[n] for n in numbers]
@@ -179,7 +178,7 @@ class Engine:
                 del self._infos[id(param)]
                 self._buckets.clear()  # or they would keep the old state alive
             number, position, index = self._places[id(param)]
-            name = describe_parameter(groups[number], position, index)
+            name = self.history.names[index] = describe_parameter(groups[number], position, index)
             if param.grad.layout is not torch.strided:  # type: ignore[union-attr]
                 raise RuntimeError(f"{self._name} does not support sparse gradients, which {name} has.")
             if param.is_complex() or param.grad.is_complex():  # type: ignore[union-attr]

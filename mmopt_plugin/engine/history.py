@@ -133,9 +133,8 @@ class History:
             return
         pages, count, self.stepped = list(self._outcomes.values()), len(self.stepped), set()
         if self.step_sizes is None and all(page.is_cpu and not page.numpy().any() for page in pages):
-            self.nonfinite.record(
-                {}, optimizer_name, self.names
-            )  # nothing to add, which NumPy finds much sooner
+            # There is nothing to add, which NumPy finds much sooner than torch.
+            self.nonfinite.record({}, optimizer_name, self.names)
             return
         with outside_inference_mode():
             if self.step_sizes is not None:

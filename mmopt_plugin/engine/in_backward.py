@@ -50,7 +50,8 @@ class BackwardHooks:
     def __init__(self, optimizer: Any, clip: Clip | None, accumulation_steps: int) -> None:
         self.clip, self._accumulation_steps = clip, accumulation_steps
         self.is_paused = False  # gradients then stay, as without hooks
-        self._optimizer, self._serial_number = weakref.proxy(optimizer), next(_serial_numbers)
+        self._optimizer: Any = weakref.proxy(optimizer)
+        self._serial_number = next(_serial_numbers)
         self._lock = threading.RLock()  # autograd runs the hooks of each device on a thread of its own
         self._hooks: dict[int, RemovableHandle] = {}  # by the parameter's id, like the sizes
         self._sizes: dict[int, int] = {}

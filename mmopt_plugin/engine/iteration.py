@@ -99,7 +99,7 @@ class _Stacks:
             for place in places:
                 self.spans[place] = slice(self.size, self.size + weights[place].numel)
                 self.size += weights[place].numel
-            stack = Matrices(*key, sum(weights[place].count for place in places))  # type: ignore[call-arg]
+            stack = Matrices(*key, sum(weights[place].count for place in places))
             self._stacks.append((slice(start, self.size), stack))
 
     @property

@@ -49,7 +49,7 @@ class UpdateRatioHook(Hook):
         self._has_warned = False
 
     def before_train(self, runner: Any) -> None:
-        self._names = {
+        self._names: dict[Tensor, str] = {
             weight: name for name, weight in unwrap(self._model or runner.model).named_parameters()
         }
         self._wrappers = wrappers_of(runner)

@@ -16,7 +16,7 @@ _READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # a pipe's, a terminal
 def outliving_the_terminal() -> Iterator[None]:
     """Ctrl-C ends the ``tee`` behind a pipe at once, and a progress bar would then fail before the save."""
     out, err = (stream and _Output(stream) for stream in (sys.stdout, sys.stderr))
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield
         finally:  # a flush that fails as Python exits would replace the exit status

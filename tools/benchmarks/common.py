@@ -47,7 +47,7 @@ def end_of_iteration(optimizer: Any, in_backward: bool, max_grad_norm: float | N
     """What a training loop calls after ``backward()``."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if in_backward:
-        step_in_backward(optimizer, **({"max_grad_norm": max_grad_norm} if max_grad_norm else {}))
+        step_in_backward(optimizer, max_grad_norm=max_grad_norm or None)
 
     def finish() -> None:
         if max_grad_norm and not in_backward:

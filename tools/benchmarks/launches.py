@@ -69,7 +69,8 @@ def _measure(name: str, shapes: list[Shape], hooked: bool, args: argparse.Namesp
                 param.grad = None
             if args.device == "cuda":
                 torch.cuda.synchronize()
-        grids.clear(), batches.clear()
+        grids.clear()
+        batches.clear()
         with Cost() as cost:
             backward(), finish()
     wide = sum(weights for blocks, weights in batches if blocks >= _BLOCKS_TO_FILL_A_CARD)

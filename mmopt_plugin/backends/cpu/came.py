@@ -26,19 +26,8 @@ from mmopt_plugin.backends.cpu.formats import (
     stage_state,
     store_weight,
 )
-from mmopt_plugin.backends.cpu.simd import (
-    LANES,
-    holds_fp32,
-    load,
-    maximum,
-    minimum,
-    prefetch,
-    splat,
-    sqrt,
-    store,
-    total,
-    where,
-)
+from mmopt_plugin.backends.cpu.pointers import holds_fp32, load, prefetch, store
+from mmopt_plugin.backends.cpu.simd import LANES, maximum, minimum, splat, sqrt, total, where
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT
 from mmopt_plugin.state.codes import TINY
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 from mmopt_plugin.backends.cpu.formats import Pointer, Tile, inline, stage
-from mmopt_plugin.backends.cpu.simd import LANES, prefetch, shifted
+from mmopt_plugin.backends.cpu.pointers import prefetch, shifted
+from mmopt_plugin.backends.cpu.simd import LANES
 from mmopt_plugin.backends.cpu.transposing import deinterleave_nine, interleave_nine, transpose
 
 

@@ -21,7 +21,8 @@ from mmopt_plugin.backends.cpu.formats import (
     stage_state,
     store_weight,
 )
-from mmopt_plugin.backends.cpu.simd import LANES, first_lanes, load, splat, store, total, where
+from mmopt_plugin.backends.cpu.pointers import load, store
+from mmopt_plugin.backends.cpu.simd import LANES, first_lanes, splat, total, where
 from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
 from mmopt_plugin.backends.vocabulary import kernel_functions, translate

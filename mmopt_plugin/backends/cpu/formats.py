@@ -8,11 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numba.extending import register_jitable
 
-from mmopt_plugin.backends.cpu.simd import (
-    LANES,
-    bits_of,
-    count_from,
-    from_bits,
+from mmopt_plugin.backends.cpu.pointers import (
     holds_bf16,
     holds_fp16,
     holds_fp32,
@@ -20,16 +16,22 @@ from mmopt_plugin.backends.cpu.simd import (
     holds_int8,
     holds_nothing,
     holds_uint8,
-    largest,
     load,
+    prefetch,
+    store,
+)
+from mmopt_plugin.backends.cpu.simd import (
+    LANES,
+    bits_of,
+    count_from,
+    from_bits,
+    largest,
     magnitude,
     maximum,
     minimum,
-    prefetch,
     smallest,
     splat,
     sqrt,
-    store,
     to_floats,
     to_words,
     truncate,

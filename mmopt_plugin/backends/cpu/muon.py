@@ -24,7 +24,8 @@ from mmopt_plugin.backends.cpu.formats import (
     store_weight,
     store_work,
 )
-from mmopt_plugin.backends.cpu.simd import LANES, load, splat, total, where
+from mmopt_plugin.backends.cpu.pointers import load
+from mmopt_plugin.backends.cpu.simd import LANES, splat, total, where
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, ROW_EPS, ROW_RATE
 from mmopt_plugin.state.codes import TINY
 

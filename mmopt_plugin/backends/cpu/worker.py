@@ -18,15 +18,8 @@ import torch
 from mmopt_plugin.backends.cpu import came, channels_last, elementwise, muon
 from mmopt_plugin.backends.cpu.disk_cache import compile_function
 from mmopt_plugin.backends.cpu.formats import Layout, Stored, Tile, f32, inline, stage
-from mmopt_plugin.backends.cpu.simd import (
-    LANES,
-    fetch_and_increment,
-    load,
-    pointer,
-    read_record,
-    splat,
-    store,
-)
+from mmopt_plugin.backends.cpu.pointers import fetch_and_increment, load, pointer, read_record, store
+from mmopt_plugin.backends.cpu.simd import LANES, splat
 from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
 from mmopt_plugin.backends.table import FIELDS
@@ -45,7 +38,7 @@ Launch = collections.namedtuple(
 )
 _TABLE_ROW, _TASK, _LAUNCH = (record._make([0] * len(record._fields)) for record in (TableRow, Task, Launch))
 
-# A pointer's type tells the compiled code the format. See `simd.py` for the types that stand in for others.
+# A pointer's type tells the compiled code the format. `pointers.py` has the types that stand in for others.
 _WEIGHTS = {torch.float32: f32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
 _FORMATS = {
     "fp32": f32(0),

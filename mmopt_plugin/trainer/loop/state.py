@@ -165,7 +165,8 @@ class TrainingState:
     def _optimizer_state_by_name(self) -> dict[str, Any]:
         """State is saved by parameter name, so it outlives a change of constructor or ``paramwise_cfg``."""
         optimizer, name_of = self.optim_wrapper.optimizer, self.names()
-        saved, names = optimizer.state_dict(), {}
+        saved = optimizer.state_dict()
+        names: dict[int, str | None] = {}
         for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             names.update(zip(group["params"], map(name_of.get, live["params"]), strict=True))
             group["params"] = [names[index] for index in group["params"]]

@@ -105,8 +105,12 @@ class Updater(nn.Module):
         total = torch.zeros((), device=local_device())
         for batch in batches:
             # FSDP2 reduces after every micro-batch, which keeps the gradients sharded.
-            is_local = isinstance(self.model, DistributedDataParallel) and batch is not batches[-1]
-            with self.model.no_sync() if is_local else contextlib.nullcontext():
+            model, is_last = self.model, batch is batches[-1]
+            with (
+                model.no_sync()
+                if isinstance(model, DistributedDataParallel) and not is_last
+                else contextlib.nullcontext()
+            ):
                 loss = self._loss(batch) / len(batches)
                 optim_wrapper.backward(self.scaler.scale(loss))
             total += loss.detach()

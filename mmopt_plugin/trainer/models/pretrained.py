@@ -134,7 +134,7 @@ class PretrainedPipeline:
     def objective(self) -> Objective:
         config = self._read_json("scheduler/scheduler_config.json")
         schedulers = {config.get("_class_name"), *self._read_json("model_index.json").get("scheduler", ())}
-        if distilled := schedulers & _DISTILLED:
+        if distilled := _DISTILLED.intersection(schedulers):
             warn(
                 f"{self.name} uses {min(distilled)}, so it is distilled to draw in a few steps. The plain "
                 "diffusion loss here undoes that distillation. Fine-tune the model that it was made from."

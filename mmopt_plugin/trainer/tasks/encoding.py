@@ -211,7 +211,7 @@ def _skip_padding(encoder: nn.Module) -> None:
         features = encode_all(input_ids[:, start:end], attention_mask=attention_mask[:, start:end])[0]
         return (F.pad(features, (0, 0, start, length - end)),)
 
-    encoder.forward = forward  # type: ignore[method-assign]
+    encoder.forward = forward
 
 
 def working_bytes(pretrained: PretrainedPipeline, side: int, *, is_sana: bool) -> tuple[int, int, int]:

@@ -258,7 +258,7 @@ class FineTuning:
         vae.to(device)
         if device.type == "cuda":  # a whole picture can take more room than training does
             vae.enable_tiling()
-        images = []
+        images: list[np.ndarray] = []
         for latent in latents.split(1):
             pixels = vae.decode(latent.to(device, vae.dtype) / vae.config.scaling_factor).sample
             images += map(np.asarray, pipeline.image_processor.postprocess(pixels.cpu()))
