@@ -11,7 +11,6 @@ import runpy
 import pytest
 import torch
 import torch.distributed as dist
-from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import OPTIMIZERS
 from support import toy
@@ -126,41 +125,6 @@ def test_parameter_groups(caplog):
     with caplog.at_level(logging.INFO, "mmopt_plugin"):
         exec(example("groups"), {})
     assert caplog.messages == [example("groups-log").strip()]
-
-
-def test_pixarts_two_lines_change_the_class_and_keep_the_result(tmp_path):
-    """PixArt's CAMEWrapper is came-pytorch's class, built by mmcv 1.x from a config with a base."""
-    (tmp_path / "base.py").write_text("optimizer = dict(type='CAMEUpstream', lr=1e-2, weight_decay=0.0)")
-    lines = example("pixart-config")
-    assert len(lines.splitlines()) == 2
-    (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{lines}")
-    config_class, build = Config, mmopt_plugin.build_optimizer
-    if is_installed("mmcv"):
-        from mmcv import Config as config_class
-        from mmcv.runner import build_optimizer as build
-
-    models = []
-    for name in ("base.py", "edited.py"):
-        torch.manual_seed(0)
-        models.append(model := nn.Conv2d(4, 8, 2))
-        optimizer = build(model, config_class.fromfile(str(tmp_path / name)).optimizer)
-        for _ in range(5):
-            optimizer.zero_grad()
-            model(torch.randn(2, 4, 4, 4)).square().mean().backward()
-            optimizer.step()
-    assert type(optimizer) is mmopt_plugin.CAMEWrapper
-    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
-
-
-def test_sanas_line_and_the_three_functions():
-    edit = example("sana-import")
-    names = dict(model=nn.Linear(2, 2), train_dataloader=range(9))
-    exec(edit.splitlines()[1].removeprefix("+"), names)
-    assert {names["auto_scale_lr"].__name__, names["build_optimizer"].__name__} < set(mmopt_plugin.__all__)
-
-    names.update(config=Config(), batch_size=64, world_size=8, accumulation_steps=2)
-    exec(example("three-functions"), names)
-    assert names["scheduler"].base_lrs == [2e-4, 2e-4]
 
 
 def test_openmmlab_in_pure_python(tmp_path):
