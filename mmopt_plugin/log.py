@@ -55,10 +55,10 @@ def connect() -> None:
         logger.setLevel(logging.INFO)
     # By name, because the package may be imported afresh while the logger lives on.
     logger.handlers = [*(handler for handler in logger.handlers if handler.name != __name__), _handler]
-    logger.addFilter(_escape)
+    logger.addFilter(escape)
 
 
-def _escape(record: logging.LogRecord) -> bool:
+def escape(record: logging.LogRecord) -> bool:
     """Warnings name the user's files. Only an info line may hold a table."""
     text = printable(message := record.getMessage(), LIST_BREAK if record.levelno > logging.INFO else "\n")
     if text != message:

@@ -128,7 +128,7 @@ def _is_quantised(group: Group) -> bool:
 
 def _hyperparameters(group: Group) -> Hyperparameters:
     share = 1 - group["momentum"]
-    own = share, share * group["nesterov"], group["normalize_rows"], group["cautious"]
+    own = share, share * group["nesterov"], group["normalize_rows"], group.get("cautious", False)
     return Hyperparameters._make((*_ADAMW[32].hyperparameters(_as_adamw(group)), *own))
 
 
@@ -170,6 +170,7 @@ MUON = Algorithm(
     # One round of the iteration, since each further one in bf16 spreads a last bit's difference.
     probe_settings=dict(momentum=0.8, ns_steps=1, split=1, adamw_betas=(0.7, 0.9), adamw_eps=1e-3),
     is_quantised=_is_quantised,
+    modes=dict(cautious=None),
     packing=Packing(*map(_for_adamw_alone, _ADAMW[8].packing)),
     is_original=lambda group, state_keys: "ns_coefficients" in group,
     import_group=_import_group,

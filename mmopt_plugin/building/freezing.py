@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import ParamSettings
+from mmopt_plugin.optimizers.base import FusedOptimizer
+from mmopt_plugin.state.sharding import is_dtensor
 
 # What custom_keys has frozen stays in its group. A second optimizer for the same model must not take it
 # for frozen by the model and leave it out, or the first one's checkpoints would not fit.
@@ -36,11 +38,13 @@ def frozen_by_the_model(assignments: list[ParamSettings]) -> dict[str, Parameter
 
 def freeze_as_asked(assignments: list[ParamSettings], optimizer: Optimizer) -> None:
     asked = [each.parameter for each in assignments if is_asked_for(each) and each.parameter.requires_grad]
-    if asked and dist.is_available() and dist.is_initialized():
+    if dist.is_available() and dist.is_initialized() and not all(map(is_dtensor, asked)):
         # DDP may already count on these gradients. As zeros, they add nothing to a clipped norm.
         for parameter in asked:
             parameter.register_hook(torch.zeros_like)
         optimizer.register_step_pre_hook(functools.partial(_drop_gradients, asked))
+        if isinstance(optimizer, FusedOptimizer):
+            optimizer._frozen_ids = frozenset(map(id, asked))
         return
     for parameter in asked:
         parameter.requires_grad_(False)

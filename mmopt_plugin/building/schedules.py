@@ -43,9 +43,8 @@ def lr_factor(
     args = _given(args)
     reject_unknown(f"lr_schedule_args (for {name!r})", args, SCHEDULE_ARGUMENTS[name])
     warmup_steps = as_int("lr_schedule_args.num_warmup_steps", args.get("num_warmup_steps", 0), minimum=0)
-    if warmup_share := as_float(
-        "lr_schedule_args.warmup_ratio", args.get("warmup_ratio", 0), minimum=0, maximum=1
-    ):
+    if "warmup_ratio" in args:
+        warmup_share = as_float("lr_schedule_args.warmup_ratio", args["warmup_ratio"], minimum=0, maximum=1)
         if warmup_steps:
             raise ConfigError(
                 f"lr_schedule_args has both warmup_ratio and num_warmup_steps={warmup_steps}, perhaps from a "

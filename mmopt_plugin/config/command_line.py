@@ -63,9 +63,12 @@ def _by_its_looks(text: str) -> Any:
 
 def _literal(text: str) -> Any:
     try:
-        return ast.literal_eval(text)
+        value = ast.literal_eval(node := ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
         return _NO_LITERAL
+    # Python would take the end of `"Love" #1 poster` for a comment.
+    is_cut = isinstance(value, str) and ast.get_source_segment(text.strip(), node) != text.strip()
+    return _NO_LITERAL if is_cut else value
 
 
 def _items(text: str) -> list[str] | None:

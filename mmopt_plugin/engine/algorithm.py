@@ -116,6 +116,7 @@ def role_of(group: Group, position: int) -> Any:
 
 
 def describe_parameter(group: Group, position: int, index: int) -> str:
-    name = group["param_names"][position] if "param_names" in group else group.get("name")
-    is_named = isinstance(name, str) and ("param_names" in group or len(group["params"]) == 1)
+    names = group.get("param_names") or [group.get("name")]  # under ZeRO, those of all ranks' parameters
+    name = names[position] if len(names) == len(group["params"]) else None
+    is_named = isinstance(name, str)
     return f"parameter {index}{f' ({name!r})' * is_named} of shape {tuple(group['params'][position].shape)}"

@@ -132,8 +132,9 @@ class History:
         if not self.stepped:
             return
         pages, count, self.stepped = list(self._outcomes.values()), len(self.stepped), set()
-        if self.step_sizes is None and all(page.is_cpu and not page.numpy().any() for page in pages):
-            # There is nothing to add, which NumPy finds much sooner than torch.
+        # On a CPU, NumPy finds much sooner than torch that there is nothing to add.
+        all_good = all(page.is_cpu and not page.numpy()[:, 0].any() for page in pages)
+        if all_good and self.step_sizes is None:
             self.nonfinite.record({}, optimizer_name, self.names)
             return
         with outside_inference_mode():
@@ -141,7 +142,7 @@ class History:
                 total = torch.stack([page[:, 1].sum().to(pages[0].device) for page in pages]).sum()
                 self.step_sizes.append(total / count)
             try:
-                self.nonfinite.record(self._outcomes, optimizer_name, self.names)
+                self.nonfinite.record({} if all_good else self._outcomes, optimizer_name, self.names)
             finally:  # its warning may have been made an error
                 for page in pages:
                     page.zero_()

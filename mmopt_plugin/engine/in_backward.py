@@ -116,9 +116,8 @@ class BackwardHooks:
 
     def _attach(self) -> None:
         """Hook the weights that train, also if that has changed."""
-        params = {
-            id(p): p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad
-        }
+        held = (param for group in self._optimizer.param_groups for param in group["params"])
+        params = {id(p): p for p in held if p.requires_grad and id(p) not in self._optimizer._frozen_ids}
         self._refuse_unaveraged(list(params.values()))
         if params.keys() == self._hooks.keys():
             return
@@ -191,7 +190,11 @@ class BackwardHooks:
     def _on_end_of_backward(self) -> None:
         with self._lock:
             self._end_of_backward = None
-            self._step_waiting()
+            try:
+                self._step_waiting()
+            except BaseException:  # or the pass would count as whole, and the next batch as one too many
+                self._abandon_iteration()
+                raise
 
     def _step_waiting(self) -> None:
         params, optimizer = [param for param in self._waiting if param.grad is not None], self._optimizer

@@ -104,7 +104,8 @@ def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[st
     if name != algorithm.name:
         raise ValueError(f"it is the state of another algorithm: {name}, not {algorithm.name}")
     old = old if is_ours else algorithm.import_group(foreign.plain_group(old))
-    return {key: value for key, value in old.items() if key not in (*_FROM_CONSTRUCTOR, *algorithm.modes)}
+    unsaved = [key for key, value in old.items() if isinstance(value, dict) and not value]
+    return {key: old[key] for key in old if key not in (*_FROM_CONSTRUCTOR, *algorithm.modes, *unsaved)}
 
 
 def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def _matched(old: Group, group: Group, number: int) -> Group:
     has_named_keys = all(isinstance(key, str) for key in old["params"])
     saved = _labels(old["params"] if has_named_keys else old.get("param_names", ()))
     wanted = _labels(group.get("param_names", ()))
-    if (len(saved), len(wanted)) != (len(old["params"]), len(group["params"])):
+    if not wanted or (len(saved), len(wanted)) != (len(old["params"]), len(group["params"])):
         return old
     if saved.keys() == wanted.keys():
         lists = [key for key in _PER_PARAMETER if len(old.get(key, ())) == len(saved)]

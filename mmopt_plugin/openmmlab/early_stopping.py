@@ -40,11 +40,16 @@ class ScoreHistoryHook(Hook):
         if not (runner.iter and _forgetful_hooks(runner) and path.exists()):
             return
         try:
-            self._history = [
-                (at, dict(scores)) for at, scores in json.loads(path.read_bytes()) if at <= runner.iter
-            ]
+            history = [(int(at), dict(scores)) for at, scores in json.loads(path.read_bytes())]
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{path} is damaged. Delete it, and EarlyStoppingHook counts anew.") from error
+        fresh = {hook: dict(vars(hook)) for hook in _forgetful_hooks(runner)}
+        replay(runner, [scores for _, scores in history])
+        if runner.train_loop.stop_training:  # the run has ended, if only after its last checkpoint
+            return
+        for hook, values in fresh.items():
+            vars(hook).update(values)
+        self._history = [(at, scores) for at, scores in history if at <= runner.iter]
         replay(runner, [scores for _, scores in self._history])
 
     def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:

@@ -59,13 +59,23 @@ class HealthHook(UpdateRatioHook):
     def after_train(self, runner: Any) -> None:
         for watch in self._watches.values():
             watch.close()
+        self._refuse_nan_weights(runner)
 
-    def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
-        if before and (lost := [w for w in _nan_weights(self._wrappers[name]) if w not in self._unused]):
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        """Or such checkpoints would take the place of the good ones."""
+        self._refuse_nan_weights(runner)
+
+    def _refuse_nan_weights(self, runner: Any) -> None:
+        weights = (weight for each in self._wrappers.values() for weight in _nan_weights(each))
+        if lost := [self._name_of(weight) for weight in weights if weight not in self._unused]:
             raise Diverged(
-                f"Stopped at iteration {runner.iter + 1}: {first_few(list(map(self._name_of, lost)))} became "
+                f"Stopped at iteration {min(runner.iter + 1, runner.max_iters)}: {first_few(lost)} became "
                 "NaN. Lower the lr, or take one of mmopt_plugin's optimizers, which skip a bad gradient."
             )
+
+    def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
+        if before:
+            self._refuse_nan_weights(runner)
         super()._after_update(runner, name, before)
         watch = self._watches[name]
         known = watch.culprits
@@ -130,9 +140,8 @@ class _SkipWatch:
         return all(weight in skipped for weight in weights_of(self._optimizer) if weight.requires_grad)
 
     def _note_step(self, optimizer: Any, *_: Any) -> None:
-        self._has_stepped = not getattr(
-            optimizer, "found_inf", False
-        )  # torch's fused ones skip by themselves
+        # torch's fused optimizers are called all the same, and skip by themselves.
+        self._has_stepped = not getattr(optimizer, "found_inf", False)
 
     def _watch_gradients(self, is_on: bool) -> None:
         self._is_finite = {}

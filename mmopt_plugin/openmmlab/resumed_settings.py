@@ -13,6 +13,7 @@ from mmengine.hooks import Hook
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
 from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lr, wrappers_of
 from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
 
@@ -41,6 +42,10 @@ class ResumedSettingsHook(Hook):
         edited = _edited_keys(checkpoint.get("meta", {}).get("cfg"), runner.cfg)
         if "optim_wrapper" in edited:
             self._configured = {name: list(map(dict, each.param_groups)) for name, each in wrappers.items()}
+        if "auto_scale_lr" in edited:
+            runner.logger.warning(
+                "auto_scale_lr has changed, but mmengine keeps the checkpoint's lr. auto_lr would follow."
+            )
         if "param_scheduler" in edited and "param_schedulers" in checkpoint:
             runner.logger.warning(
                 "param_scheduler has changed, but mmengine resumes the checkpoint's schedulers with their "
@@ -48,6 +53,8 @@ class ResumedSettingsHook(Hook):
             )
 
     def before_train(self, runner: Any) -> None:
+        if not any(isinstance(hook, AutoScaleLRHook) for hook in runner.hooks):
+            _undo_auto_lr(runner)
         for name, configured in self._configured.items():
             wrapper = wrappers_of(runner)[name]
             optimizer = getattr(wrapper.optimizer, "optim", wrapper.optimizer)  # under ZeRO
@@ -63,6 +70,16 @@ class ResumedSettingsHook(Hook):
                 if key not in _APPLIED or not _apply(runner, name, key, old, new):
                     outcome = f"and stays so. For {now}, set load_from without resume"
                 runner.logger.warning(f"{name and name + '.'}{key} was {was} in the checkpoint, {outcome}.")
+
+
+def _undo_auto_lr(runner: Any) -> None:
+    for name, wrapper in wrappers_of(runner).items():
+        ratios = [group.get(APPLIED_RATIO, 1) for group in wrapper.param_groups]
+        if set(ratios) != {1}:
+            runner.logger.warning(f"auto_lr is off now, so the lr is no longer scaled by {ratios[0]:.6g}.")
+            rescale_schedule(runner, name, "lr", [1 / ratio for ratio in ratios])
+            for group in wrapper.param_groups:
+                group[APPLIED_RATIO] = 1.0
 
 
 def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:

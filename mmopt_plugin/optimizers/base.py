@@ -38,6 +38,7 @@ class FusedOptimizer(Optimizer):
 
     _algorithm: ClassVar[Algorithm]
     _backward_hooks: BackwardHooks | None = None
+    _frozen_ids: frozenset[int] = frozenset()  # of weights that get a gradient only because DDP waits for one
     _sized_elements = 0  # of all weights, when the state's size was last looked at
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:

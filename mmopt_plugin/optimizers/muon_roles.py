@@ -17,7 +17,7 @@ _ADDED = re.compile(
     r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|original_module"
     r"|modules_to_save\.\w+|lora_([AB]|up|down)(\.(?!weight)\w+)?)\."
 )
-_TABLE = re.compile(r"embed|\bemb\b|_emb\b|table|bias|\b(wte|wpe)\b|(norm|\bln)\w*\.weight$", re.IGNORECASE)
+_TABLE = re.compile(r"embed|(\b|_)(emb\b|table|bias)|\b(wte|wpe)\b|(norm|\bln)\w*\.weight$", re.IGNORECASE)
 _OUTER = re.compile(r"embed|(\b|_)(head|stem|classifier|final_layer|proj_out|t_block|caption_projection)\b")
 
 _QKV = re.compile(r"(qkv|qkv_proj|\bWqkv)\.weight$|\bin_proj_weight$")

@@ -76,7 +76,7 @@ class Int8Code:
     Squaring spends the codes on small values, where most of a momentum's entries lie.
 
     Rounding to the nearest code would hold a decaying momentum on a small code for good. So an element
-    whose gradient is 0 is rounded by the step's ``dither``, and reaches 0.
+    whose gradient is 0, and whose code would stay, is rounded by the step's ``dither``, and reaches 0.
     """
 
     block_size: int
@@ -90,12 +90,16 @@ class Int8Code:
     def encode(
         self, values: Tensor, words: Tensor | None = None, *, idle: Tensor | None = None, step: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """Codes and scales: rounded to the nearest code, or without bias if random ``words`` are given."""
+        """Codes and scales: rounded to the nearest code, or without bias if random ``words`` are given.
+
+        ``idle`` has the old code's magnitude for each element whose gradient is 0, and −1 for the others.
+        """
         level, scales = _shares_of_peaks(values, self.block_size)
         level.mul_(TOP_CODE**2)
         if words is None:
             codes = level.sqrt_().add_(0.5)
-            codes = codes if idle is None else codes.add_(idle, alpha=dither(step) - 0.5)
+            if idle is not None:
+                codes.add_(codes.to(torch.int8) == idle, alpha=dither(step) - 0.5)
         else:
             below = level.sqrt().floor_()
             rises = level.sub_(below * below).gt_(_fractions(words).mul_(2 * below + 1))

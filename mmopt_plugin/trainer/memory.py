@@ -181,11 +181,12 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
         passes = config.train_batch_size * config.gradient_accumulation_steps
         plan = plan.changed(train_batch_size=1, gradient_accumulation_steps=passes)
         yield f"train_batch_size=1 gradient_accumulation_steps={passes}", plan
+    came = "CautiousCAME with step_limit=1" if config.load_from else "CautiousCAME"
     if config.lora is None:
         yield "ema_device=cpu", (plan := plan.changed(ema_device="cpu"))
         if (plan.state_bytes or 0) > 1.5 * _8BIT_STATE * plan.trained:
             plan = dataclasses.replace(plan, state_bytes=int(_8BIT_STATE * plan.trained), temporaries=0)
-            yield "an 8-bit optimizer, such as CautiousCAME", plan
+            yield f"an 8-bit optimizer, such as {came}", plan
     plan = plan.changed(weight_dtype="bf16", mixed_precision="bf16")
     yield "weight_dtype=bf16 mixed_precision=bf16, if the checkpoint runs in bf16", plan
     if config.lora is not None:
@@ -196,7 +197,7 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
     yield "step_in_backward=True gradient_accumulation_steps=1", plan
     if (plan.state_bytes or 0) > 1.5 * _4BIT_STATE * plan.trained:
         plan = dataclasses.replace(plan, state_bytes=int(_4BIT_STATE * plan.trained), temporaries=0)
-        yield "CautiousCAME with optimizer.optim_bits=4", plan
+        yield f"{came}, and optimizer.optim_bits=4", plan
     if config.load_from:
         whole = plan.trained + plan.frozen
         adapters = int(_LORA_SHARE * whole)

@@ -11,6 +11,7 @@ from mmopt_plugin.building.builder import build_with_table
 from mmopt_plugin.building.scaling import auto_scale_lr
 from mmopt_plugin.building.schedules import lr_factor
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.log import warn
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import effective_batch_size
@@ -48,6 +49,8 @@ class Optimization:
             )
         if optimizer.defaults.get("lr") is None:
             raise ConfigError("optimizer.lr is missing, and the schedule needs one.")
+        if "d0" in optimizer.defaults and self.lr_scale != 1:  # as Prodigy and D-Adaptation have
+            warn(f"{type(optimizer).__name__} finds its own lr, and auto_lr scales that. Set auto_lr=None.")
         if self.config.step_in_backward and not isinstance(optimizer, FusedOptimizer):
             raise ConfigError(
                 f"step_in_backward needs one of mmopt_plugin's optimizers, not {type(optimizer).__name__}. "

@@ -52,7 +52,7 @@ def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> No
             with failing_together():
                 if is_first:
                     summary = write_results(task, work_dir, summary, state.validation_losses)
-            if local_device().type == "cpu" and not config.use_fsdp:
+            if local_device().type == "cpu" and not (config.use_fsdp or state.is_schedule_free):
                 state.transformer.float()  # most processors are faster so, and the average keeps its bits
             latents = denoise(state, task, NO_SAMPLES)
         del state

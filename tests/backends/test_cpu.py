@@ -90,10 +90,11 @@ def peak_bytes_in_numpy_and_python(action):
         tracemalloc.stop()
 
 
-@every_case
+# Muon's products need temporaries, which its own tests bound.
+@pytest.mark.parametrize("case", [name for name in BY_NAME if "Muon" not in name])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_step_allocates_no_full_size_temporary(case, dtype):
-    run = Run(case, CPU, LARGE[:1], dtype).steps(1)
+    run = Run(BY_NAME[case], CPU, LARGE[:1], dtype).steps(1)
     assert bytes_in_torch(run.optimizer.step) < 1000
     assert peak_bytes_in_numpy_and_python(run.optimizer.step) < run.params[0].numel() / 5
 

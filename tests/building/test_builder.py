@@ -29,7 +29,17 @@ def test_each_of_ours_from_its_own_defaults_written_as_text(name):
     as_text = {key: str(value) for key, value in direct.defaults.items() if key in arguments}
     built = build_optimizer(model, dict(type=f"mmopt_plugin.{name}", **as_text))
     assert type(built) is type(direct)
+    if name == "CautiousMuon":  # a constructor writes each weight's role as settings
+        assert direct.param_groups[0].pop("param_roles") == [[False, 1]]
+        direct.param_groups[0].update(use_muon=False, split=1)
     assert settings_of(built) == settings_of(direct)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "mmopt_plugin.AdamW", "CautiousMuon"])
+def test_an_inherited_step_limit_does_not_stop_another_class(kind, caplog):
+    optimizer = build_optimizer(nn.Linear(2, 2), dict(type=kind, lr=1e-5, step_limit=1))
+    assert "step_limit" not in optimizer.param_groups[0]
+    assert f"step_limit has no effect on {kind}" in caplog.text
 
 
 @pytest.mark.parametrize(

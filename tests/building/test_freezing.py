@@ -8,9 +8,10 @@ import torch.distributed as dist
 from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from support import toy
+from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
-from mmopt_plugin import build_optimizer
+from mmopt_plugin import build_optimizer, step_in_backward
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 
 FROZEN = dict(custom_keys={"backbone": dict(requires_grad=False)})
@@ -49,6 +50,25 @@ def test_what_the_model_has_frozen_itself_is_still_left_out():
     model.backbone[0].requires_grad_(False)
     groups = build_optimizer(model, config(OPTIMIZERS[0])).param_groups
     assert [len(group["params"]) for group in groups] == [2, 2]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_they_stay_frozen_when_stepping_in_backward_in_a_process_group(sharded):
+    if sharded and not hasattr(fsdp, "fully_shard"):
+        pytest.skip("needs FSDP2")
+    model, first = toy.ToyRegressor(), toy.ToyRegressor()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        optimizer = build_optimizer(fsdp.fully_shard(model) if sharded else model, config(OPTIMIZERS[1]))
+        step_in_backward(optimizer, max_grad_norm=1.0)
+        for _ in range(2):
+            model(torch.ones(2, 4), torch.ones(2, 1))["loss"].backward()
+            optimizer.step()
+    finally:
+        dist.destroy_process_group()
+    for name, weight in model.named_parameters():
+        is_same = torch.equal(weight.to_local() if sharded else weight, first.get_parameter(name))
+        assert is_same == name.startswith("backbone"), name
 
 
 def test_a_model_that_ddp_has_already_wrapped():

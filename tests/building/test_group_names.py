@@ -59,6 +59,13 @@ def test_names_outlive_loading_and_stay_out_of_the_state_dict(cls):
     assert names_of(optimizer) == names_of(copy.deepcopy(optimizer)) == NAMES
 
 
+def test_a_checkpoint_leaves_alone_the_names_that_another_builder_gave():
+    model = network()
+    optimizer = CAMEWrapper([dict(params=[p], name=name) for name, p in model.named_parameters()], lr=0.1)
+    optimizer.load_state_dict(build_optimizer(model, dict(type="CAMEWrapper", lr=0.1)).state_dict())
+    assert names_of(optimizer) == [name for name, _ in model.named_parameters()]
+
+
 def test_names_under_zero():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -32,6 +32,7 @@ def value_of(path, key, text):
         ("data.root", "'a b'", "a b"),
         ("data.validation_root", "None", None),
         ("data.default_caption", "1984 # a poster", "1984 # a poster"),
+        ("data.default_caption", '"Love" #1 poster', '"Love" #1 poster'),
         ("data.default_caption", "['a', 'b']", ["a", "b"]),
         ("data.caption_extension", ".001", ".001"),
         ("work_dir", "1_000", "1_000"),

@@ -108,7 +108,8 @@ def test_the_table_of_state_sizes():
     models = [shapes_of("sana-1.6b"), [(512, 512, 1, 1)], [(512, 512, 3, 3)]]
     for names, *stated in rows("| Optimizer | All of Sana-1.6B"):
         for name in re.findall(r"`(\w+)`", names):
-            sizes = [cost_per_rank(name, shapes, 1)[0] / sum(map(math.prod, shapes)) for shapes in models]
+            bits = dict(optim_bits=4) if names.endswith("4 bits") else {}
+            sizes = [cost_per_rank(name, each, 1, **bits)[0] / sum(map(math.prod, each)) for each in models]
             assert [f"{size:.2f}" for size in sizes] == stated, name
 
 

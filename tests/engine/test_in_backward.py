@@ -166,6 +166,18 @@ def test_training_goes_on_after_an_error_in_backward(layer, owner, caplog):
     assert caplog.text.count("keep their update") == any(before)
 
 
+def test_training_goes_on_after_an_error_in_the_last_buckets_step(stepping):
+    model, optimizer, _ = stepping
+    optimizer.param_groups[0]["lr"] = -1.0
+    with pytest.raises(ValueError, match="lr"):
+        model().backward()
+    optimizer.param_groups[0]["lr"] = 0.01
+    optimizer.zero_grad()
+    model().backward()
+    optimizer.step()
+    assert steps_of(optimizer) == [1, 1, 1]
+
+
 def test_zero_grad_cannot_take_back_a_whole_backward_pass(stepping):
     model, optimizer, _ = stepping
     model().backward()

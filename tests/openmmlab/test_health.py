@@ -145,3 +145,13 @@ def test_it_changes_no_bit_and_samples_only_for_a_log_line(tmp_path, monkeypatch
     monkeypatch.setattr(torch.Tensor, "take", lambda *arguments: calls.append(1) or take(*arguments))
     toy.assert_same_weights(trained("watched", dict(type="mmopt_plugin.HealthHook")), trained("plain"))
     assert len(calls) == 6 * 3 * (1 + 3)  # of six tensors: thrice at the start, and for each epoch's one line
+
+
+@pytest.mark.parametrize("iterations", [16, 13], ids=["at a save", "at the last save"])
+def test_nan_weights_between_log_lines_are_neither_saved_nor_a_success(iterations, tmp_path, capsys):
+    hooks = dict(type="HealthHook"), dict(type="BadGradient", first=13)
+    assert run(tmp_path / "run", dict(optimizer=dict(type="AdamW")), *hooks, iterations=iterations) == 1
+    assert "backbone.0.weight" in capsys.readouterr().err
+    saved = [load_checkpoint(path)["state_dict"] for path in (tmp_path / "run").glob("*.pth")]
+    assert len(saved) == (iterations == 13)
+    assert all(weight.isfinite().all() for weights in saved for weight in weights.values())

@@ -176,6 +176,14 @@ def test_a_resume_keeps_the_lr_that_a_hook_has_set_and_says_that_it_keeps_the_sc
     assert "param_scheduler has changed" in capsys.readouterr().out
 
 
+def test_a_resume_without_auto_lr_returns_to_the_configs_lr(tmp_path, capsys):
+    for epochs, auto_lr, lr in ((1, dict(rule="linear", base_batch_size=2), 0.4), (2, None, 0.1)):
+        run(tmp_path, resume=True, epochs=epochs, size=8, auto_lr=auto_lr)
+        (group,) = load_checkpoint(tmp_path / f"epoch_{epochs}.pth")["optimizer"]["param_groups"]
+        assert group["lr"] == pytest.approx(lr)
+    assert "no longer scaled by 4" in capsys.readouterr().out
+
+
 def test_early_stopping_counts_on_through_a_resume_and_stays_stopped(tmp_path):
     hook = dict(type="EarlyStoppingHook", monitor="toy/score", rule="greater", min_delta=100, patience=2)
     options = dict(model=dict(type="NoisyRegressor"), size=8, epochs=9, val_cfg={}, resume=True)
@@ -187,3 +195,9 @@ def test_early_stopping_counts_on_through_a_resume_and_stays_stopped(tmp_path):
     for patience, last in ((2, 3), (2, 3), (3, 4)):
         run(tmp_path, dict(hook, patience=patience), **options)
         assert max(tmp_path.glob("epoch_*.pth")).name == f"epoch_{last}.pth"
+
+    # A run may stop between two checkpoints.
+    (tmp_path / "epoch_4.pth").unlink()
+    (tmp_path / "last_checkpoint").write_text(str(tmp_path / "epoch_3.pth"))
+    run(tmp_path, dict(hook, patience=3), **options)
+    assert not (tmp_path / "epoch_4.pth").exists()

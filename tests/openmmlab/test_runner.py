@@ -77,7 +77,8 @@ def test_each_optimizer_equals_a_hand_written_loop(tmp_path, name):
             group["lr"] *= 0.5
     toy.assert_same_weights(runner.model, model)
     assert not torch.equal(model.head.weight, toy.ToyRegressor().head.weight)
-    assert f"{name} with 3 parameter group(s)" in toy.log_of(runner)
+    count = 4 if name == "CautiousMuon" else 3  # the one matrix that Muon takes has a group to itself
+    assert f"{name} with {count} parameter group(s)" in toy.log_of(runner)
 
 
 @pytest.mark.parametrize("optimizer", [lion(), dict(type="LARS", lr=0.1, momentum=0.9, backend="reference")])

@@ -185,7 +185,7 @@ def test_a_momentum_scheduler_is_refused_where_mmengine_would_crash(tmp_path, na
     optimizer = dict(type=f"mmopt_plugin.{name}", lr=0.01)
     schedule = [dict(type="ConstantMomentum", factor=0.5)]
     settings = toy.settings(tmp_path, optim_wrapper=toy.wrapper(optimizer), param_scheduler=schedule)
-    if name.startswith(("Lion", "AdamW")) or "LARS" in name:
+    if name.startswith(("Lion", "AdamW")) or name.endswith("Muon") or "LARS" in name:
         run(settings, dry_run=True)
     else:
         with pytest.raises(ConfigError, match=f"ConstantMomentum needs .* {name} has neither"):

@@ -157,6 +157,21 @@ def test_torchs_attention_is_split_and_a_tied_head_takes_adamw():
     }
 
 
+@pytest.mark.parametrize("parent", ["stable_diffusion", "unbiased"])
+def test_a_parents_name_does_not_make_its_layers_tables(parent):
+    model = tree({parent: sana_like()})
+    assert parts_by_name(CautiousMuon(model), model) == {f"{parent}.{n}": k for n, k in SANA_LIKE.items()}
+
+
+def test_the_mask_comes_from_the_constructor_and_a_change_is_said(caplog):
+    run = Run(MUON, REFERENCE).steps(1)
+    resumed = Run(MUON, REFERENCE, cautious=False)
+    resumed.optimizer.load_state_dict(through_a_file(run.optimizer.state_dict()))
+    assert not resumed.optimizer.param_groups[0].get("cautious")
+    run.optimizer.export_state_dict()
+    assert caplog.text.count("had cautious on, and continues with cautious=False") == 2
+
+
 def test_without_blocks_it_takes_the_hidden_layers():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     assert parts_by_name(CautiousMuon(model), model) == {"1": 1, "2": 1}

@@ -87,17 +87,17 @@ def test_classes_of_one_algorithm_load_each_others(source, target):
     shapes = [*SHAPES, (6, 15, 1, 1)]
     original = Run(source, CPU, shapes).steps(4)
     modes = {
-        key: source.name == "CautiousCAME"
+        key: source.name.startswith("CautiousCAME")
         for key in ("bias_correction", "cautious")
         if source.algorithm == "CAME"
     }
     resumed, halfway = Run(target, CPU, shapes, **modes), original.snapshot()
     resumed.set_weights(halfway)
     resumed.optimizer.load_state_dict(through_a_file(original.optimizer.state_dict()))
-    quantised = torch.int8 in {tensor.dtype for tensor in resumed.state_tensors().values()}
-    assert quantised == (
-        target.bytes_per_parameter < 4 and source.name != "LARS"
-    )  # that case has no momentum
+    code = torch.uint8 if target.name.endswith("4bit") else torch.int8
+    quantised = code in {tensor.dtype for tensor in resumed.state_tensors().values()}
+    has_momentum = source.name != "LARS"
+    assert quantised == (target.bytes_per_parameter < 4 and has_momentum)
     tolerance = max(source.tolerance, target.tolerance)
     assert_moved_alike(
         resumed.steps(2, first=4).params, original.steps(2, first=4).params, halfway, tolerance
@@ -177,6 +177,8 @@ WRONG = {
 )
 def test_a_wrong_checkpoint_is_named_and_changes_nothing(case, fault):
     make, message = WRONG[fault]
+    if case.name.endswith("4bit"):  # two codes share a byte
+        message = message.replace("40, 9", "40, 5")
     run, untouched = (Run(case, CPU, SHAPES).steps(2) for _ in range(2))
     with pytest.raises(ValueError, match=message):
         run.optimizer.load_state_dict(make(case))

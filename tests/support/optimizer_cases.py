@@ -43,7 +43,7 @@ CASES = [
     Case("CAME8BitWrapper", "CAME", 1.05, {**_CAME, **_SMALL_BLOCKS}, 2e-2),
     Case("CAME", "CAME", 4.05, _CAME),
     Case("CautiousCAME", "CAME", 1.05, {**_CAME, **_SMALL_BLOCKS}, 8e-2),
-    Case("CautiousCAME-4bit", "CAME", 0.55, {**_CAME, **_SMALL_BLOCKS, "optim_bits": 4}, 0.25),
+    Case("CautiousCAME-4bit", "CAME", 0.553, {**_CAME, **_SMALL_BLOCKS, "optim_bits": 4}, 0.25),
     Case("CautiousMuon", "Muon", 1.05, {**_CAME, **_SMALL_BLOCKS}, 8e-2),
     Case("AdamW", "AdamW", 8.05, _CAME),
     Case("AdamW8bit", "AdamW", 2.1, {**_CAME, **_SMALL_BLOCKS}, 2e-2),

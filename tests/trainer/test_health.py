@@ -59,3 +59,9 @@ def test_an_lr_100_times_off_gets_one_warning(factor, verdict, tmp_path, capsys)
     train(tmp_path, {**options, "optimizer.lr": 3e-3 * factor}, cfg="digits/sana_cautious_came.py")
     output = capsys.readouterr().out
     assert output.count("outside the healthy range") == bool(verdict) and (verdict or "") in output
+
+
+def test_a_small_update_ratio_can_be_read_in_the_log(tmp_path, capsys):
+    train(tmp_path, {"max_steps": 1, "log_interval": 1, "lr_schedule_args": None, "optimizer.lr": 1e-6})
+    (ratio,) = logged(tmp_path, "update_ratio")
+    assert 0 < ratio < 1e-4 and f" update_ratio: {ratio:.1e}" in capsys.readouterr().out

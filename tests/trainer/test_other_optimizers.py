@@ -67,3 +67,15 @@ def test_the_manuals_lines(name, cls, tmp_path, capsys):
     (path := tmp_path / "mine.py").write_text(f"_base_ = [{str(find_config(DIGITS))!r}]\n{example(name)}")
     assert main(arguments(tmp_path, {"model.num_layers": 1}, "--dry-run", cfg=path)) == 0
     assert re.search(rf"{cls.__name__} [\d.]+ [kM]B", capsys.readouterr().out)
+
+
+def test_schedule_free_draws_its_samples_from_bf16_weights(tmp_path):
+    optimizer = dict(_delete_=True, type="schedulefree.AdamWScheduleFree", lr=0.01)
+    train(tmp_path, {**PLAIN, "max_steps": 1, "optimizer": optimizer, "weight_dtype": "bf16"})
+    assert (tmp_path / "samples.png").exists()
+
+
+def test_prodigy_under_auto_lr_gets_a_warning(tmp_path):
+    options = {"model.num_layers": 1, "optimizer": dict(_delete_=True, type="prodigyopt.Prodigy", lr=1.0)}
+    with pytest.warns(UserWarning, match="finds its own lr"):
+        assert main(arguments(tmp_path, options, "--dry-run")) == 0

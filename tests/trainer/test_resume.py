@@ -195,3 +195,22 @@ def test_groups_and_arguments_follow_the_config_on_resume(name, tmp_path):
     assert attention["lr"] == rest["lr"] / 2 > 0
     assert attention["betas"][0] == rest["betas"][0] == 0.9
     assert {int(state["step"]) for state in saved["state"].values()} == {3}
+
+
+def test_muons_sorting_follows_the_config_on_resume(tmp_path, capsys):
+    def options(steps, **setting):
+        rules = dict(custom_keys={"to_q.weight": setting})
+        return {**SHORT, "max_steps": steps, "optimizer": dict(muon, paramwise_cfg=rules)}
+
+    muon = dict(_delete_=True, type="CautiousMuon", lr=1e-3)
+    train(tmp_path, options(1, split=1))
+    assert "to_q" in refusal(capsys, tmp_path, options(2, use_muon=False), "--resume")
+    train(tmp_path, options(2, split=2), "--resume")
+    groups = checkpoint(tmp_path, 2)["optimizer"]["param_groups"]
+    assert {group["split"] for group in groups if "to_q.weight" in group["params"][0]} == {2}
+
+
+def test_another_held_out_set_is_named_on_resume(tmp_path, capsys):
+    train(tmp_path, {**SHORT, "max_steps": 1, "data.validation_share": 0.001})
+    train(tmp_path, {**SHORT, "max_steps": 2, "data.validation_share": 0.002}, "--resume")
+    assert "the held-out set was '2 with the checksum" in capsys.readouterr().out

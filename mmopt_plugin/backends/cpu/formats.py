@@ -276,7 +276,9 @@ def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any, dithers: bool) 
                 code = where(level - below * below > _fractions(t, i) * (below + below + 1), below + 1, below)
                 code = minimum(code, TOP_CODE)
             elif dithers:
-                code = sqrt(level) + where(load(t.grad, i, b.stop - i) == 0, t.dither, 0.5)
+                root, count = sqrt(level), b.stop - i
+                stays = truncate(root + 0.5) == magnitude(load(state.values, i, count))
+                code = root + where(load(t.grad, i, count) == 0, where(stays, t.dither, 0.5), 0.5)
             else:
                 code = sqrt(level) + 0.5
             values = _with_sign_of(values, code)

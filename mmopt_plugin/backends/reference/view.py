@@ -93,7 +93,8 @@ class View:
             if code.stochastic:
                 value, scales = code.encode(value, rounding.random_words(self._counter(), value))
             elif dithers and isinstance(code, Int8Code):
-                value, scales = code.encode(value, idle=self._info.grad == 0, step=state["step"])
+                idle = local(state[name]).abs().masked_fill_(self._info.grad != 0, -1)
+                value, scales = code.encode(value, idle=idle.view(value.shape), step=state["step"])
             else:
                 value, scales = code.encode(value)
             assign(local(state[scale_key(name)]), scales, only_if)

@@ -364,7 +364,9 @@ def store_state(
             code = tl.minimum(tl.where(rises, below + 1, below), _TOP_CODE)
         elif DITHERS:
             dither = ((t.step * _DITHER_STRIDE) % _DITHER_PERIOD).to(tl.float32) + 0.5
-            code = tl.floor(tl.sqrt(level) + tl.where(load_grad(t, c) == 0, dither / _DITHER_PERIOD, 0.5))
+            root = tl.sqrt(level)
+            is_stuck = (load_grad(t, c) == 0) & (tl.floor(root + 0.5) == tl.abs(load(state, c)))
+            code = tl.floor(root + tl.where(is_stuck, dither / _DITHER_PERIOD, 0.5))
         else:
             code = tl.floor(tl.sqrt(level) + 0.5)
         values = tl.where(values < 0, -code, code)

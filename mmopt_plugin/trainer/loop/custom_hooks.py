@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from mmengine.hooks import Hook
+from mmengine.hooks import EarlyStoppingHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import get_priority
 
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import TrainConfig
 
 # Hooks that would work against the trainer's own, and what does their job here.
@@ -26,7 +27,10 @@ _REPLACED = {
 
 
 def build_custom_hooks(config: TrainConfig) -> list[Hook]:
-    return [_build(dict(settings)) for settings in config.custom_hooks or ()]
+    hooks = [_build(dict(settings)) for settings in config.custom_hooks or ()]
+    if not config.dataset.holds_out and any(isinstance(hook, EarlyStoppingHook) for hook in hooks):
+        warn("EarlyStoppingHook has no held-out loss to watch: set data.validation_share or validation_root.")
+    return hooks
 
 
 def _build(settings: dict[str, Any]) -> Hook:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+import re
 import uuid
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ import torch.distributed as dist
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
-from mmengine.runner import Runner
+from mmengine.runner import LogProcessor, Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.openmmlab.health_hook import Diverged
 from mmopt_plugin.openmmlab.stop_hook import StopHook
@@ -38,6 +41,13 @@ from mmopt_plugin.trainer.models.objectives import DiffusionModel
 # Warnings about mmengine's own calls, which the user can do nothing about.
 _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dataloader")
 _SAVED_CONFIG_MARK = b"# Saved by mmopt-train, which replaces this file on resume.\n"
+
+
+class _LogProcessor(LogProcessor):
+    def get_log_after_iter(self, runner: Any, batch_idx: int, mode: str) -> tuple[dict[str, Any], str]:
+        """mmengine's four decimals would show a fine-tune's update_ratio as 0.0000."""
+        scalars, line = super().get_log_after_iter(runner, batch_idx, mode)
+        return scalars, re.sub(r"(\w*update_ratio): \S+", lambda m: f"{m[1]}: {scalars[m[1]]:.1e}", line)
 
 
 class DiffusionRunner(Runner):
@@ -93,7 +103,7 @@ class DiffusionRunner(Runner):
             custom_hooks=[*hooks, *custom_hooks],
             launcher="pytorch" if dist.is_initialized() else "none",
             env_cfg={},
-            log_processor=dict(by_epoch=False, window_size=config.log_interval),
+            log_processor=_LogProcessor(by_epoch=False, window_size=config.log_interval),
             visualizer=visualizer_settings(config),
             randomness=dict(seed=config.seed),
             # mmengine shares the logger and its history between runners of one name and second.
@@ -128,6 +138,7 @@ class DiffusionRunner(Runner):
         logger = super().build_logger(*args, **kwargs)
         logger.handlers[0].setLevel(logging.ERROR)
         logger.addFilter(lambda record: not record.getMessage().startswith(_MMENGINE_ASIDES))
+        logger.addFilter(log.escape)
         return logger
 
     def wrap_model(self, model_wrapper_cfg: None, model: nn.Module) -> nn.Module:
@@ -182,4 +193,7 @@ def run_settings(batches: UpdateBatches) -> dict[str, str]:
     del settings["work_dir"]
     settings["effective batch size"] = batches.samples_per_update
     settings["number of examples"] = len(batches.examples)
+    if held_out := batches.examples.held_out:  # a held-out example's seed tells it from others
+        seeds = repr(sorted(map(batches.examples.noise_seed, held_out)))
+        settings["the held-out set"] = f"{len(held_out)} with the checksum {zlib.crc32(seeds.encode()):08x}"
     return {key: repr(value) for key, value in settings.items()}

@@ -199,7 +199,8 @@ class TrainingState:
         groups, states = [], {key: state for key, state in saved["state"].items() if key not in old_groups}
         for group in optimizer.param_groups:
             members = {names[weight]: weight for weight in group["params"]}
-            groups.append({**old_groups.get(next(iter(members)), group), "params": list(members)})
+            sorting = {key: group[key] for key in ("use_muon", "split") if key in group}  # as configured now
+            groups.append({**old_groups.get(next(iter(members)), group), **sorting, "params": list(members)})
             for name, weight in members.items():
                 if weight.requires_grad and (state := saved["state"].get(name)):
                     # Ours take their own rows, and know how their codes and scales are sharded.

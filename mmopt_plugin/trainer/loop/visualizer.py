@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ def visualizer_settings(config: TrainConfig) -> dict[str, Any]:
         **copy.deepcopy(config.visualizer or {}),
     }
     classes = [_class_of(backend, config.work_dir) for backend in settings["vis_backends"]]
+    if any(issubclass(cls, MLflowVisBackend) for cls in classes):
+        # Without a tracking_uri, mmengine keeps the run in a folder, which newer MLflow has to allow.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     settings["vis_backends"] += [dict(type=name) for name in _ALWAYS if VISBACKENDS.get(name) not in classes]
     return settings
 

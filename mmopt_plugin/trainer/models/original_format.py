@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,12 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, listing
-from mmopt_plugin.log import warn
+from mmopt_plugin.config.errors import ConfigError, listing, printable
+from mmopt_plugin.log import logger, warn
 from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
-
-logger = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf://"  # as Sana's configs name a file on the hub
 EMPTY_CAPTION = "y_embedder.y_embedding"
@@ -106,7 +103,9 @@ def read_original(file: str) -> dict[str, Tensor]:
             f"load_transformer_from: this trainer wrote {file}. --export it, and give load_from that folder."
         )
     if "state_dict_ema" in content:
-        logger.info("Of %s, state_dict is used and not state_dict_ema, as in their inference.py.", file)
+        logger.info(
+            "Of %s, state_dict is used and not state_dict_ema, as in their inference.py.", printable(file)
+        )
     weights = content.get("state_dict", content)
     items = weights.items() if isinstance(weights, Mapping) else ()
     weights = {str(name): value for name, value in items if isinstance(value, Tensor)}

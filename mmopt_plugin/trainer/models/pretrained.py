@@ -94,7 +94,7 @@ class PretrainedPipeline:
         if other_folder:
             self._check_fit(read_architecture(other_folder), other_folder)
         folder = other_folder or self.folder / "transformer"
-        with self._loading(f"the transformer in {folder}"):
+        with self._loading(f"the transformer in {folder}", is_own_part=not other_folder):
             transformer, report = model_class.from_pretrained(
                 folder, variant=self._variant_in(folder), output_loading_info=True
             )
@@ -188,7 +188,7 @@ class PretrainedPipeline:
             return json.loads(path.read_text(encoding="utf-8"))
 
     @contextlib.contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
+    def _loading(self, what: str, *, is_own_part: bool = True) -> Iterator[None]:
         try:
             yield
         except ConfigError:
@@ -196,7 +196,8 @@ class PretrainedPipeline:
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             if is_out_of_memory(error):
                 raise MemoryError(f"There is no room in memory to load {what}.") from error
-            raise ConfigError(f"load_from: {self.name}: cannot load {what}. {error}") from error
+            blamed = f"load_from: {self.name}: cannot" if is_own_part else "Cannot"
+            raise ConfigError(f"{blamed} load {what}. {error}") from error
 
 
 def read_architecture(folder: Path) -> dict[str, Any]:

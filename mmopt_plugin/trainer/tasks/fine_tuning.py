@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import math
 import unicodedata
 import zlib
@@ -18,8 +17,8 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.log import warn
+from mmopt_plugin.config.errors import ConfigError, printable
+from mmopt_plugin.log import logger, warn
 from mmopt_plugin.safety.processes import is_first_process, local_device
 from mmopt_plugin.trainer.config import TrainConfig
 from mmopt_plugin.trainer.data.batches import held_out_share, pad_texts
@@ -54,8 +53,6 @@ from mmopt_plugin.trainer.tasks.encoding import (
 )
 from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point
 from mmopt_plugin.trainer.tasks.task import Samples, Sizes
-
-logger = logging.getLogger(__name__)
 
 _COLUMNS = 4
 _LONGEST_CAPTION = 300  # tokens, in any of the pipelines
@@ -115,7 +112,10 @@ class FineTuning:
     def blank_transformer(self) -> Transformer:
         self._start.check_transformer_exists()
         if self._config.model and not (self._pretrained.is_on_disk or self._start.transformer_folder):
-            logger.info("load_from (%s) is not a folder here, so model is described.", self._pretrained.name)
+            logger.info(
+                "load_from (%s) is not a folder here, so model is described.",
+                printable(self._pretrained.name),
+            )
             return build_transformer(self._config.model)
         return from_architecture(self.pretrained_architecture())
 
