@@ -38,12 +38,14 @@ def export_checkpoint(config: TrainConfig, which: str, export_format: str | None
         )
     checkpoint = read_checkpoint(path, "--export")
     task, settings = build_task(config), checkpoint["meta"]["settings"]
-    # A LoRA's frozen weights may be anywhere: a merge compares them, and the adapters alone don't need them.
-    for key in () if "base_digest" in checkpoint else ("load_from", "load_transformer_from"):
+    # A merge compares the frozen weights themselves, so they may be anywhere.
+    compares_weights = export_format and "base_digest" in checkpoint
+    for key in () if compares_weights else ("load_from", "load_transformer_from"):
         if (trained_from := settings.get(key, "None")) != repr(getattr(config, key)):
             raise ConfigError(
                 f"--export: {path} was trained with {key}={trained_from}, and the config has "
-                f"{getattr(config, key)!r}. Give --cfg the config that the run saved in its work dir."
+                f"{getattr(config, key)!r}. Give --cfg the config that the run saved in its work dir, or "
+                f"--cfg-options the earlier {key}."
             )
     if "lora" in checkpoint and export_format and not config.lora:
         raise ConfigError(f"--export: {path} holds a LoRA. Give --cfg the config that the run saved.")

@@ -34,8 +34,8 @@ class Contest:
 
 CONTESTS = {
     "sana": Contest(SceneDiffusion(SANA), 360, 8e-3, _DIFFUSION, batch_size=48),
-    "pixart": Contest(SceneDiffusion(PIXART), 360, 1.6e-2, _DIFFUSION, batch_size=48),
-    "pixart-192": Contest(SceneDiffusion(PIXART), 240, 1.6e-2, ("CautiousMuon",), batch_size=192),
+    "pixart": Contest(SceneDiffusion(PIXART), 720, 8e-3, _DIFFUSION, batch_size=48),
+    "pixart-short": Contest(SceneDiffusion(PIXART), 360, 1.6e-2, ("CautiousMuon",), batch_size=48),
     "language": Contest(SourceCode(), 360, 2e-3, _LANGUAGE),
     "bert": Contest(MaskedWords(_BERT), 80, 5e-4, _FINE_TUNING),
     "bert-lora": Contest(MaskedWords(_BERT, lora=True), 80, 8e-3, _FINE_TUNING),
