@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from mmengine import Config
 from mmengine.optim import build_optim_wrapper
 from support import toy
+from support.one_process import group_of_one
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
@@ -57,15 +57,12 @@ def test_they_stay_frozen_when_stepping_in_backward_in_a_process_group(sharded):
     if sharded and not hasattr(fsdp, "fully_shard"):
         pytest.skip("needs FSDP2")
     model, first = toy.ToyRegressor(), toy.ToyRegressor()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with group_of_one():
         optimizer = build_optimizer(fsdp.fully_shard(model) if sharded else model, config(OPTIMIZERS[1]))
         step_in_backward(optimizer, max_grad_norm=1.0)
         for _ in range(2):
             model(torch.ones(2, 4), torch.ones(2, 1))["loss"].backward()
             optimizer.step()
-    finally:
-        dist.destroy_process_group()
     for name, weight in model.named_parameters():
         is_same = torch.equal(weight.to_local() if sharded else weight, first.get_parameter(name))
         assert is_same == name.startswith("backbone"), name
@@ -75,12 +72,9 @@ def test_a_model_that_ddp_has_already_wrapped():
     expected = toy.ToyRegressor()
     expected.backbone.requires_grad_(False)
     train(expected, torch.optim.SGD(expected.head.parameters(), lr=0.1, weight_decay=0.1))
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with group_of_one():
         model = DistributedDataParallel(toy.ToyRegressor())
         train(model, build_optimizer(model, config(OPTIMIZERS[0])))
-    finally:
-        dist.destroy_process_group()
     torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
 
 

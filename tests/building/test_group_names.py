@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from support.one_process import group_of_one
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -67,16 +67,13 @@ def test_a_checkpoint_leaves_alone_the_names_that_another_builder_gave():
 
 
 def test_names_under_zero():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with group_of_one():
         model = network()
         optimizer = build_optimizer(model, dict(type="ZeroRedundancyOptimizer", optimizer_type="AdamW"))
         train(model, optimizer.step)
         optimizer.consolidate_state_dict()
         saved = optimizer.state_dict()
         optimizer.load_state_dict(saved)
-    finally:
-        dist.destroy_process_group()
     assert names_of(optimizer) == NAMES and not any(group["name"] for group in saved["param_groups"])
 
 

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
-import torch.distributed as dist
 from mmengine.optim import DefaultOptimWrapperConstructor
+from support.one_process import group_of_one
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -186,13 +186,10 @@ def test_wrappers_are_unwrapped_by_type(tmp_path):
     inner.zero_weight_decay = "bias"
     model = nn.ModuleDict(dict(module=checkpoint_wrapper(inner), head=torch.compile(nn.Linear(2, 2))))
     cfg = config(BOTH[0], custom_keys={"head.weight": dict(lr_mult=2), "module.weight": dict(lr_mult=3)})
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+    with group_of_one():
         wrapped = torch.compile(nn.parallel.DistributedDataParallel(model))
         groups = build_optimizer(wrapped, cfg).param_groups
         assert build_with_table(wrapped, cfg)[1] == build_with_table(model, cfg)[1]
-    finally:
-        dist.destroy_process_group()
     assert [(g["lr"], g["weight_decay"]) for g in groups] == [(3, 1), (1, 0), (2, 1), (1, 1)]
 
 
@@ -306,13 +303,10 @@ def test_the_work_grows_linearly_with_the_number_of_tensors(constructor, name):
 
 def test_fsdp_wrappers_leave_no_trace_in_names(tmp_path):
     wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu"))
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+    with group_of_one():
         model = wrap(nn.ModuleDict(dict(head=wrap(nn.Linear(2, 2)), norm=nn.LayerNorm(2))))
         cfg = config(BOTH[0], norm_decay_mult=0, custom_keys={"head.bias": dict(lr_mult=2)})
         groups = build_optimizer(model, cfg).param_groups
-    finally:
-        dist.destroy_process_group()
     assert [(g["lr"], g["weight_decay"]) for g in groups] == [(1, 1), (2, 1), (1, 0), (1, 0)]
 
 

@@ -10,11 +10,11 @@ import runpy
 
 import pytest
 import torch
-import torch.distributed as dist
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import OPTIMIZERS
 from support import toy
 from support.manual import PAGES, example, rows
+from support.one_process import group_of_one
 from torch import nn
 
 import mmopt_plugin
@@ -162,11 +162,8 @@ def test_the_distributed_checkpoint_loads_what_it_saved(tmp_path):
 
 
 def test_zero(tmp_path):
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+    with group_of_one():
         runner = train_with(example("zero"), tmp_path)
-    finally:
-        dist.destroy_process_group()
     assert type(runner.optim_wrapper.optimizer.optim) is mmopt_plugin.CautiousCAME
     assert (tmp_path / "run/epoch_1.pth").exists()
 

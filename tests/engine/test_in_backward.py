@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from support.one_process import group_of_one
 from support.optimizer_cases import (
     BY_NAME,
     DTYPES,
@@ -329,8 +330,7 @@ def test_a_newer_optimizer_takes_over_and_the_older_says_so_if_it_is_used(steppi
 )
 def test_ddp_on_one_process_gets_a_plain_steps_bits(options, caplog):
     runs = []
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
+    with group_of_one():
         for in_backward in (True, False):
             model = nn.parallel.DistributedDataParallel(deep_network(8), **options)
             runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list(model.parameters())))
@@ -340,8 +340,6 @@ def test_ddp_on_one_process_gets_a_plain_steps_bits(options, caplog):
                 model(noise((2, 512), step)).square().mean().backward()
                 run.optimizer.step()
                 run.optimizer.zero_grad()
-    finally:
-        torch.distributed.destroy_process_group()
     assert_same_run(*runs)
     assert caplog.text.count("Leave the model unwrapped") == 1
 
