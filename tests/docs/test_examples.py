@@ -83,9 +83,11 @@ def test_the_documented_signature_is_the_classes(name):
     ] == []
 
 
-def test_the_readmes_loop():
-    exec(example("readme-loop"), names := dict(model=nn.Linear(2, 2)))
-    assert type(names["optimizer"]) is mmopt_plugin.CautiousCAME
+@pytest.mark.parametrize(("fine_tuning", "name"), [(True, "CautiousCAME"), (False, "CautiousMuon")])
+def test_the_readmes_loop(fine_tuning, name):
+    exec(example("readme-loop"), names := dict(model=nn.Linear(2, 2), fine_tuning=fine_tuning))
+    assert type(names["optimizer"]) is CLASSES[name]
+    assert names["optimizer"].param_groups[0].get("step_limit") == (1 if fine_tuning else None)
 
 
 def test_a_loop_of_your_own(tmp_path, monkeypatch):
