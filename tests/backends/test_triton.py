@@ -185,7 +185,9 @@ def test_no_temporary_and_no_compilation_after_the_first_step(case, monkeypatch)
     for run.optimizer.param_groups[0]["lr"] in (1, 0, 0.5):
         run.optimizer.step()
     assert not compiled
-    assert torch.cuda.max_memory_allocated() - before < 100_000
+    # Muon's iteration needs its matrix, a spare and two products in bf16, or twice that on an old card.
+    matrices = 0 if case.algorithm != "Muon" else 4 if torch.cuda.get_device_capability()[0] >= 8 else 8
+    assert torch.cuda.max_memory_allocated() - before < matrices * 2 * 2048**2 + 100_000
 
 
 @pytest.mark.gpu
