@@ -75,6 +75,13 @@ def _isolated_mmengine():
 
 
 @pytest.fixture
+def fp32_products(monkeypatch):
+    """In bf16, Muon's iteration turns a last bit into percents, which would hide a fault of a kernel."""
+    fp32 = importlib.import_module("torch").float32
+    monkeypatch.setattr("mmopt_plugin.backends.newton_schulz.product_dtype", lambda device: fp32)
+
+
+@pytest.fixture
 def card(request):
     """For a gpu test that counts waits or launches, or limits memory: ``support.simulated_cuda``."""
     if not request.config.option.simulated_cuda:

@@ -93,13 +93,14 @@ class Int8Code:
         """Codes and scales: rounded to the nearest code, or without bias if random ``words`` are given.
 
         ``idle`` has the old code's magnitude for each element whose gradient is 0, and −1 for the others.
+        It is overwritten.
         """
         level, scales = _shares_of_peaks(values, self.block_size)
         level.mul_(TOP_CODE**2)
         if words is None:
             codes = level.sqrt_().add_(0.5)
             if idle is not None:
-                codes.add_(codes.to(torch.int8) == idle, alpha=dither(step) - 0.5)
+                codes.add_(idle.eq_(codes.to(torch.int8)), alpha=dither(step) - 0.5)
         else:
             below = level.sqrt().floor_()
             rises = level.sub_(below * below).gt_(_fractions(words).mul_(2 * below + 1))

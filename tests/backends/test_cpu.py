@@ -37,6 +37,7 @@ def threads():
 
 
 @every_case
+@pytest.mark.usefixtures("fp32_products")
 def test_any_number_of_threads_gives_the_same_bits(case, threads):
     runs = []
     for count in (1, 2, 5):

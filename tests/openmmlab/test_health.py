@@ -144,7 +144,8 @@ def test_it_changes_no_bit_and_samples_only_for_a_log_line(tmp_path, monkeypatch
     take, calls = torch.Tensor.take, []
     monkeypatch.setattr(torch.Tensor, "take", lambda *arguments: calls.append(1) or take(*arguments))
     toy.assert_same_weights(trained("watched", dict(type="mmopt_plugin.HealthHook")), trained("plain"))
-    assert len(calls) == 6 * 3 * (1 + 3)  # of six tensors: thrice at the start, and for each epoch's one line
+    # Six tensors: thrice at the start and for each epoch's one line, and once for each save and at the end.
+    assert len(calls) == 6 * (3 * (1 + 3) + 3 + 1)
 
 
 @pytest.mark.parametrize("iterations", [16, 13], ids=["at a save", "at the last save"])

@@ -183,18 +183,22 @@ def laid_out(values, layout):
 
 
 @every_fused_backend
+@pytest.mark.usefixtures("fp32_products")
 def test_fused_steps_equal_the_reference(backend):
     @seeded(300 if backend.name == "cpu" else 25)
     @hypothesis.given(problems())
     def check(problem):
         case, settings, dtype, tensors = problem
         shapes = [shape for shape, _ in tensors]
-        expected = Run(case, REFERENCE, shapes, dtype, **settings).steps(3)
+        expected = Run(case, REFERENCE, shapes, dtype, **settings)
+        path = [expected.start, *(expected.steps(1, first=step).snapshot() for step in range(3))]
+        # A single element may end where it began, so its movement counts from its furthest point.
+        origins = [max(way, key=lambda at: (at - way[-1]).float().norm()) for way in zip(*path, strict=True)]
         starts = [start.to(backend.device, copy=True) for start in expected.start]
         params = [laid_out(start, layout) for start, (_, layout) in zip(starts, tensors, strict=True)]
         actual = Run(case, backend, params=params, **settings).steps(3)
         # In half precision, a last bit of fp32 now and then flips a rounding.
         tolerance = case.tolerance if dtype == torch.float32 else 5e-2
-        assert_moved_alike(actual.params, expected.params, expected.start, tolerance)
+        assert_moved_alike(actual.params, expected.params, origins, tolerance)
 
     check()
