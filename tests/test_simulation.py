@@ -35,6 +35,15 @@ def test_memory_is_counted_and_limited(card):
     assert_equal(copy.deepcopy(tensor), torch.ones(1024))
 
 
+def test_a_storage_is_freed_and_grows_again_as_under_fsdp(card):
+    before, tensor = card.live.value, torch.ones(1024, device="cuda")
+    tensor.untyped_storage().resize_(0)
+    assert card.live.value == before
+    tensor.untyped_storage().resize_(4096)
+    assert card.live.value == before + 4096
+    assert_equal(tensor.fill_(2), torch.full((1024,), 2.0))
+
+
 def test_waits_are_counted_and_downloads_arrive_late(card):
     total, pinned = torch.ones(3, device="cuda").sum(), torch.zeros(()).pin_memory()
     pinned.copy_(total, non_blocking=True)

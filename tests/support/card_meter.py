@@ -19,7 +19,8 @@ class CardMeter(Hook):
         self.found.between = max(self.found.between, self.restart())
 
     def after_train_iter(self, runner, **_):
-        self.found.training = max(self.found.training, self.restart())
+        self.found.last_step = self.restart()  # the first also holds the kernels' check, about 17 MB
+        self.found.training = max(self.found.training, self.found.last_step)
         self.found.waits.append(self.card.waits.copy())
         self.card.waits.clear()
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 SHIPPED = sorted(f"{path.parent.name}/{path.name}" for path in shipped_configs().glob("[!_]*/*.py"))
 REFERENCE = {"optimizer.backend": "reference"}
-# 4 M parameters on four tokens, so that the weights and their state decide the peak.
+# 6 M parameters on four tokens, so that the weights and their state decide the peak.
 WIDE = {
     "model.num_layers": 3,
     "model.num_attention_heads": 20,
@@ -81,10 +81,10 @@ def test_no_phase_peaks_above_training(name, count, options, card, tmp_path):
 
 
 def test_ddp_with_accumulation_holds_the_gradients_once(card, tmp_path):
-    options = {**WIDE, **REFERENCE, "ema_rate": None, "gradient_accumulation_steps": 2, "max_steps": 2}
+    options = {**WIDE, "ema_rate": None, "gradient_accumulation_steps": 2, "max_steps": 2}
     with card.as_rank_0_of_2(), measured(card) as found:
-        result = train(tmp_path, options, cfg="digits/sana_cautious_came.py")
-    assert 9 < found.training / result["parameters"] < 10  # a second copy would make that 13
+        result = train(tmp_path, {**options, "train_batch_size": 1}, cfg="digits/sana_cautious_came.py")
+    assert 9 < found.last_step / result["parameters"] < 10  # a second copy would make that 13
 
 
 @pytest.mark.parametrize(
@@ -206,12 +206,14 @@ def test_without_nccl_the_processes_use_gloo(has_nccl, expected, card, tmp_path,
 
 @pytest.mark.parametrize(("count", "bits", "most"), [(1, 8, 3.4), (1, 4, 2.9), (2, 8, 2.0)])
 def test_the_advertised_bytes_with_clipping_and_an_average(count, bits, most, card, tmp_path, capsys):
-    """On a Sana of 47 M parameters and four tokens. Under FSDP2, without the plan's gathered blocks."""
-    options = {**WIDE, "model.num_layers": 32, "train_batch_size": 1, "max_steps": 2, "use_fsdp": count == 2}
+    """On a Sana of width 640 and four tokens. Under FSDP2, without the plan's gathered blocks."""
+    options = {**WIDE, "model.num_layers": 12, "train_batch_size": 1, "max_steps": 2, "use_fsdp": count == 2}
+    options |= {f"model.{key}": 32 for key in ("attention_head_dim", "cross_attention_head_dim")}
+    options |= {"model.cross_attention_dim": 640}
     options |= {"weight_dtype": "bf16", "step_in_backward": True, "gradient_clip": 0.1, "ema_device": "cpu"}
-    options |= {"grad_checkpointing": True, "optimizer.optim_bits": bits, **REFERENCE}
+    options |= {"grad_checkpointing": True, "optimizer.optim_bits": bits}
     with processes(card, count), measured(card) as found:
         size = train(tmp_path, options, cfg="digits/sana_cautious_came.py")["parameters"]
     gathered = sum(1e6 * float(mb) for mb in re.findall(r"gathered blocks +(.*) MB", capsys.readouterr().out))
-    print(f"{size:,} parameters: {found.training / size:.3f} B each, {gathered / size:.3f} of them gathered")
-    assert (found.training - gathered) / size <= most and found.between <= 1.05 * found.training
+    print(f"{size:,} parameters: {found.last_step / size:.3f} B each, {gathered / size:.3f} of them gathered")
+    assert (found.last_step - gathered) / size <= most and found.between <= 1.05 * found.training

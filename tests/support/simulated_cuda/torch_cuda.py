@@ -114,15 +114,17 @@ def install():
     )
     torch.__config__.show = lambda: "simulated"
 
-    # A CPU build cannot make or grow a storage on "cuda", so these go through a tensor.
+    # A CPU build cannot make, grow or free a storage on "cuda", so these go through a tensor.
     storage = torch.UntypedStorage
     clone, resize = storage.clone, storage.resize_
 
-    def grow(self, size):
+    def resize_on_device(self, size):
         if size > self.nbytes():
             _as_tensor(self).resize_(size)
+        elif not size:  # FSDP2 frees a gathered block this way
+            torch.ops.sim.free(_as_tensor(self))
         return self
 
     storage.clone = lambda self: _as_tensor(self).clone().untyped_storage() if self.is_cuda else clone(self)
-    storage.resize_ = lambda self, size: (grow if self.is_cuda else resize)(self, size)
+    storage.resize_ = lambda self, size: (resize_on_device if self.is_cuda else resize)(self, size)
     torch.serialization.register_package(1, lambda storage: None, _restore)
