@@ -264,14 +264,13 @@ def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_
                 c = chunk_at(t, row, column, t.columns)
                 u, v = _normalised(t, h, c)
                 m = ema(load(t.state_0, c), u * clip, h.one_minus_beta1)
-                moved = _moved(t, h, c, lr * m)
-                tl.store(t.state_1 + c.base + c.offset, v, c.mask)
-                tl.store(t.state_0 + c.base + c.offset, m, c.mask)
-                if CAUTIOUS:
+                if CAUTIOUS:  # before any store, so that the compiler reuses the gradient that it has loaded
                     counts = _count(m, load_grad(t, c))
                     agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
                 else:
-                    store_weight(t, c, moved, lr != 0)
+                    store_weight(t, c, _moved(t, h, c, lr * m), lr != 0)
+                tl.store(t.state_1 + c.base + c.offset, v, c.mask)
+                tl.store(t.state_0 + c.base + c.offset, m, c.mask)
         if CAUTIOUS:
             tl.store(t.partial, tl.sum(agreeing))
             tl.store(t.partial + 1, tl.sum(nonzero))
