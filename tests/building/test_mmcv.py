@@ -53,6 +53,8 @@ def test_every_optimizer_equals_one_built_by_hand(tmp_path, name, constructor, c
     cfg, model = read(tmp_path, name, constructor), network()
     by_hand, before = copy.deepcopy(model), copy.deepcopy(cfg.optimizer)
     optimizer = build(model, cfg.optimizer)
+    if (name, constructor) == ("CautiousMuon", "ParamwiseConstructor"):
+        count += 1  # the first layer's matrix goes to Muon, and its bias to AdamW
     assert (type(optimizer), len(optimizer.param_groups), cfg.optimizer) == (
         OWN_OPTIMIZERS[name],
         count,

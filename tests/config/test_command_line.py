@@ -8,11 +8,14 @@ from support import toy
 from support.training import DIGITS, arguments, refusal
 
 from mmopt_plugin import log
+from mmopt_plugin.building.hosts import is_installed
 from mmopt_plugin.config.command_line import Unread
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.config.errors import ConfigError, listing
 from mmopt_plugin.trainer.cli import find_config, main
 from mmopt_plugin.trainer.config import text_type_of
+
+needs_the_trainer = pytest.mark.skipif(is_installed("mmcv"), reason="the trainer needs mmcv 2")
 
 
 def value_of(path, key, text):
@@ -79,6 +82,7 @@ def test_a_date_in_yaml_is_no_number(tmp_path):
     assert read_config(tmp_path / "c.yaml").to_dict() == dict(root="2024_05_01", steps=10000)
 
 
+@needs_the_trainer
 def test_through_the_command(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["--cfg", DIGITS, "--export", "1", "--cfg-options", "work_dir=1.50"]) == 1
@@ -103,6 +107,7 @@ def test_a_variable_that_is_already_used_is_refused_with_the_keys_that_hold_it(n
         assert read_config(path, {"note": 2}).note == 2
 
 
+@needs_the_trainer
 def test_a_dry_run_plans_for_several_processes(tmp_path, capsys):
     (path := tmp_path / "c.json").write_text(json.dumps(toy.settings(tmp_path, auto_lr=dict(rule="linear"))))
     assert main(arguments(tmp_path, None, "--dry-run", "--processes", "4", cfg=path)) == 0

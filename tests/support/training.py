@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 
 from mmopt_plugin.trainer.cli import main
-from mmopt_plugin.trainer.tasks import digits
 from support.mmengine_globals import isolation
 from support.processes import Process, train_py
 
@@ -45,6 +44,7 @@ def arguments(work_dir, options=None, *flags, cfg=DIGITS):
 
 def few_samples():
     """Drawing all the digits takes longer than a short run. The demo's tests draw them."""
+    digits = "mmopt_plugin.trainer.tasks.digits"  # by name, since Runner tests run without scikit-learn
     return mock.patch.multiple(digits, _SAMPLING_STEPS=1, _SAMPLES_PER_CLASS=2, _SHOWN_PER_CLASS=2)
 
 

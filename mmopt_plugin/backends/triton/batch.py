@@ -146,7 +146,8 @@ def _stage_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) 
         stages = muon.STAGES if kernel == "muon" else came.stages(kernel, variant.is_coded)
     # Between sweeps only sums and small states are read, so one compilation serves all dtypes and shapes.
     between = _sweep_constants(Variant(kernel, torch.float32), ChunkShape(1, FULL_WIDTH, 0), 1)
-    is_crowded = not variant.aligned or "log8" in variant.formats
+    has_narrow_codes = "int8" in variant.formats and chunk.columns < FULL_WIDTH
+    is_crowded = not variant.aligned or "log8" in variant.formats or has_narrow_codes
     return [
         dict(
             between if number % 2 else _sweep_constants(variant, chunk, stage.height),
