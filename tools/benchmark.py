@@ -28,7 +28,7 @@ COMMANDS = {
     "channels-last": (speed.channels_last, [*MAIN, "AdamW8bit"], f"{TIMED} device"),
     "muon": (speed.against_torchs_muon, None, f"{TIMED} device models blocks"),
     "scaling": (speed.scaling, MAIN, TIMED),
-    "backward": (host.in_backward, MAIN, f"{TIMED} device max-grad-norm"),
+    "backward": (host.in_backward, MAIN, f"{TIMED} device blocks max-grad-norm"),
     "tiny": (host.tiny_tensors, MAIN, f"{TIMED} device"),
     "launches": (launches.per_step, CODED, f"{TIMED} device models blocks max-grad-norm"),
     "memory": (memory.whole_step, CODED, "set threads blocks no-peers max-grad-norm"),

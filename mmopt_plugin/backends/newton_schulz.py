@@ -16,9 +16,7 @@ _ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
 
 def has_bf16_instructions() -> bool:
     """Without them, a processor multiplies many times faster in fp32."""
-    features: dict[str, object] = getattr(
-        torch.cpu, "get_capabilities", dict
-    )()  # an older torch does not tell
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch does not tell
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return bool(features.get("bf16"))  # Arm's
@@ -58,10 +56,9 @@ def orthogonalize_(stack: Tensor, steps: int) -> None:
     count, rows, columns = stack.shape
     (a, b, c), is_exact = COEFFICIENTS, stack.dtype == torch.float64
     # The iteration diverges if the norm is too small, so allow for the squares that underflow. 0 stays 0.
-    norms = torch.linalg.vector_norm(
-        stack, dim=(1, 2), keepdim=True, dtype=None if is_exact else torch.float32
-    )
-    stack.div_(norms.square_().add_(rows * columns * TINY).sqrt_())
+    # All stays in the stack's dtype: torch sums in fp32 anyway, and on a CPU would widen the whole stack.
+    norms = torch.linalg.vector_norm(stack.flatten(1), dim=1, out=stack.new_empty(count))
+    stack.div_(norms.square_().add_(rows * columns * TINY).sqrt_().view(count, 1, 1))
     x = stack if is_exact else stack.to(product_dtype(stack.device))
     spare = torch.empty_like(x)
     gram, polynomial = x.new_empty(2, count, min(rows, columns), min(rows, columns))

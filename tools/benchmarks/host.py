@@ -21,15 +21,16 @@ from tools.model_shapes import shapes_of
 
 
 def _iteration(name: str, dtype: torch.dtype, hooked: bool, args: argparse.Namespace) -> timing.Step:
-    params = timing.make_weights(shapes_of("sana-0.6b", 4), dtype, args.device)
+    shapes = shapes_of("sana-0.6b", 4 if args.blocks is None else args.blocks or None)
+    params = timing.make_weights(shapes, dtype, args.device)
     backward = common.backward_pass(params, [param.grad for param in params])
     finish = common.end_of_iteration(build(name, a_group_each(params), args), hooked, args.max_grad_norm)
     return lambda: (backward(), finish())
 
 
 def in_backward(args: argparse.Namespace) -> None:
-    """Stepping in the backward pass over a plain step."""
-    title = "Four Sana blocks: a backward pass of finished gradients, step() and zero_grad()"
+    """Stepping in the backward pass over a plain step, by default on four blocks."""
+    title = "Sana-0.6B: a backward pass of finished gradients, step() and zero_grad()"
     header(title, "optimizer", "weights", "plain, ms", "in backward / plain")
     for name, key in itertools.product(args.optimizers, DTYPES):
         steps = {way: _iteration(name, DTYPES[key], way == "hooks", args) for way in ("plain", "hooks")}
