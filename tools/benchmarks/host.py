@@ -36,6 +36,7 @@ def in_backward(args: argparse.Namespace) -> None:
         steps = {way: _iteration(name, DTYPES[key], way == "hooks", args) for way in ("plain", "hooks")}
         times = timing.interleave(steps, args.rounds, args.device)
         row(f"`{name}`", key, milliseconds(times["plain"]), ratio(times, "hooks", "plain"))
+        del steps  # or a whole model would be held four times
 
 
 def tiny_tensors(args: argparse.Namespace) -> None:
