@@ -76,6 +76,7 @@ def test_zero_lr_keeps_every_bit(case, backend, dtype):
 
 @every_case
 @every_backend
+@pytest.mark.usefixtures("fp32_products")
 def test_each_group_is_read_at_each_step(case, backend):
     """Two groups whose settings change, the first with a tensor lr, equal two separate optimizers."""
     together = Run(case, backend, [(9, 40), (9, 40)])
@@ -91,7 +92,7 @@ def test_each_group_is_read_at_each_step(case, backend):
     for index, (first, then) in enumerate(
         [({}, dict(lr=lr / 4)), (dict(weight_decay=0.5), dict(weight_decay=0))]
     ):
-        alone = Run(case, backend.reference, [(9, 40), (9, 40)], **first).steps(1)
+        alone = Run(case, REFERENCE, [(9, 40), (9, 40)], **first).steps(1)
         alone.optimizer.param_groups[0].update(then)
         alone.steps(1, first=1)
         assert_moved_alike([together.params[index]], [alone.params[index]], [alone.start[index]])
@@ -99,8 +100,9 @@ def test_each_group_is_read_at_each_step(case, backend):
 
 @every_case
 @every_backend
+@pytest.mark.usefixtures("fp32_products")
 def test_memory_formats_are_kept_and_change_nothing(case, backend):
-    plain = Run(case, backend.reference, [(9, 40), (4, 6, 3, 3), (9, 40), (9, 40)], torch.bfloat16).steps(2)
+    plain = Run(case, REFERENCE, [(9, 40), (4, 6, 3, 3), (9, 40), (9, 40)], torch.bfloat16).steps(2)
     first, second, third, fourth = (
         w.detach() for w in weights([p.shape for p in plain.params], torch.bfloat16)
     )

@@ -131,9 +131,10 @@ def test_random_bits_differ_by_seed_step_and_parameter():
 @every_case
 @every_half_dtype
 @every_fused_backend
+@pytest.mark.usefixtures("fp32_products")
 def test_replicas_agree_with_each_other_and_the_reference(case, dtype, backend):
     runs = []
-    for global_seed, each in enumerate([backend, backend, backend.reference]):
+    for global_seed, each in enumerate([backend, backend, REFERENCE]):
         torch.manual_seed(global_seed)
         runs.append(Run(case, each, dtype=dtype).steps(2))
     assert_same_bits(runs[0].params, runs[1].params)

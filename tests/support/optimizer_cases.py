@@ -73,11 +73,6 @@ class Backend:
     def interpreted(self):
         return self == Backend("triton")
 
-    @property
-    def reference(self):
-        """On the same device, since that chooses the dtype of Muon's products."""
-        return Backend("reference", self.device)
-
 
 _interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
