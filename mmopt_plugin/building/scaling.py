@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
+from mmopt_plugin.building.hosts import host_of
+from mmopt_plugin.building.optimizer_names import find_optimizer
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
+from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
 from mmopt_plugin.log import logger
+
+# An optimizer that finds its own lr starts from a guess at the distance to go. Prodigy and D-Adaptation call
+# that d0, DoWG r_epsilon, and DoG reps_rel.
+_FIRST_DISTANCES = frozenset(("d0", "r_epsilon", "reps_rel"))
+
+
+def finds_own_lr(optimizer_class: Any) -> bool:
+    """Whether the optimizer estimates its step size, so that ``lr`` is only a factor of it."""
+    return not _FIRST_DISTANCES.isdisjoint(Signature(optimizer_class).parameters)
+
+
+def left_unscaled(optimizer_class: Any) -> str:
+    """The log line for an optimizer that :func:`finds_own_lr`."""
+    name = getattr(optimizer_class, "__name__", optimizer_class)
+    return f"{name} finds its own lr, so auto_lr leaves it as it is."
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,8 @@ def auto_scale_lr(
 ) -> float:
     """Scale ``optimizer_cfg["lr"]`` in place for the batch size, and return the ratio applied.
 
+    An optimizer that finds its own lr, such as Prodigy or DoWG, keeps its ``lr``, and the ratio is 1.
+
     Args:
         effective_bs: samples per update: batch size × processes × accumulation steps.
         optimizer_cfg: the config that :func:`build_optimizer` will get.
@@ -61,9 +81,22 @@ def auto_scale_lr(
     """
     scaling = ScalingRule.from_config("auto_lr", dict(misspelt, rule=rule, base_batch_size=base_batch_size))
     batch_size = as_int("effective_bs (the effective batch size)", effective_bs, minimum=1)
-    if as_dict("optimizer", optimizer_cfg).get("lr") is None:
+    settings = as_dict("optimizer", optimizer_cfg)
+    if (cls := _class_named_in(optimizer_cfg)) and finds_own_lr(cls):
+        logger.info(left_unscaled(cls))
+        return 1.0
+    if settings.get("lr") is None:
         raise ConfigError("auto_lr needs optimizer.lr, and the optimizer's config has no 'lr'.")
     lr = as_float("optimizer.lr", optimizer_cfg["lr"])
     optimizer_cfg["lr"] = lr * scaling.ratio(batch_size)
     logger.info("Scaled for the batch size: %s", scaling.arithmetic(lr, batch_size))
     return scaling.ratio(batch_size)
+
+
+def _class_named_in(optimizer_cfg: Mapping[str, Any]) -> Any:
+    """Under ZeRO, the optimizer inside. None if it is unknown: the caller may have a builder of its own."""
+    name = optimizer_cfg.get("optimizer_type", optimizer_cfg.get("type"))
+    try:
+        return find_optimizer("optimizer.type", name, host_of(optimizer_cfg), optimizer_cfg.get("_scope_"))
+    except ConfigError:
+        return None
