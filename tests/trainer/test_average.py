@@ -1,10 +1,23 @@
 """The moving average, against its equations over the checkpoints' weights."""
 
 import math
+import tarfile
 
 import pytest
 import torch
-from support.training import SHORT, assert_same_run, checkpoint, fork, train
+from support.optimizer_cases import DATA
+from support.training import (
+    SHORT,
+    arguments,
+    assert_same_run,
+    checkpoint,
+    exported,
+    fork,
+    relative_distance,
+    train,
+)
+
+from mmopt_plugin.trainer.cli import main
 
 
 @pytest.mark.parametrize(("every", "updates"), [(1, range(1, 8)), (3, [1, 3, 6, 7])])
@@ -23,3 +36,36 @@ def test_fewer_updates_have_the_matching_rate_and_resume_exactly(every, updates,
 
     train(fork(whole, 5, tmp_path / "resumed"), options, "--resume")
     assert_same_run(whole, tmp_path / "resumed", 7)
+
+
+def test_losses_samples_and_exports_see_the_steps_since_the_last_update(tmp_path):
+    """The oracle ends at that step, and so updates its average there."""
+    options = {"ema_every": 50, "data.validation_share": 0.002, "save_model_steps": None}
+    ended, stopped, cfg = tmp_path / "ended", tmp_path / "stopped", DATA / "format_1.py"
+    expected = train(ended, {**options, "max_steps": 4}, cfg=cfg)
+    stop = dict(type="EarlyStoppingHook", monitor="validation_loss", rule="less", min_delta=9, patience=2)
+    result = train(stopped, {**options, "max_steps": 9, "eval_steps": 2, "custom_hooks": [stop]}, cfg=cfg)
+
+    assert result["steps"] == 4 and result["validation_loss"] == expected["validation_loss"]
+    assert (stopped / "samples.png").read_bytes() == (ended / "samples.png").read_bytes()
+    torch.testing.assert_close(exported(stopped), checkpoint(ended, 4)["ema_state_dict"], rtol=0, atol=0)
+
+
+def test_a_released_checkpoint_with_an_owed_share_exports_and_resumes(tmp_path):
+    """The archive holds steps 6 and 9 of the release e7c44fe with these options, and is never rewritten."""
+    options, cfg = {"ema_every": 4, "max_steps": 9}, DATA / "format_1.py"
+    with tarfile.open(DATA / "e7c44fe_ema_every.tar.xz") as file:
+        file.extractall(released := tmp_path / "released", filter="data")
+    start, expected, ours = checkpoint(released, 6), checkpoint(released, 9), tmp_path / "ours"
+
+    assert main(arguments(fork(released, 6, ours), options, "--export", "6", cfg=cfg)) == 0
+    rate = (5 / 14) * (6 / 15)  # of the two steps since the update at step 4
+    weights = start["state_dict"]
+    current = {name: rate * old + (1 - rate) * weights[name] for name, old in start["ema_state_dict"].items()}
+    torch.testing.assert_close(exported(ours / "exports/step_6"), current, rtol=1e-6, atol=1e-7)
+
+    train(ours, options, "--resume", cfg=cfg)
+    torch.testing.assert_close(checkpoint(ours, 9)["losses"], expected["losses"], rtol=1e-3, atol=0)
+    # With one caption token, these get gradients of pure rounding error, which CAME scales up.
+    origin = {name: weight for name, weight in weights.items() if "attn2.to_" not in name}
+    assert relative_distance(exported(ours), expected["ema_state_dict"], origin) < 1e-2

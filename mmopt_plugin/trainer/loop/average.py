@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmopt_plugin.state.sharding import Shard, is_dtensor, local
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights
+from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, up_to_date
 from mmopt_plugin.trainer.loop.parallel import gathered
 
 
@@ -71,9 +71,10 @@ class WeightAverage(Hook):
 
     @contextlib.contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
+        """The average itself stays as it is, or the result would depend on how often the run looks at it."""
         with torch.no_grad(), restored_afterwards(weights := self._local_weights()):
             for weight, average in zip(weights, self._current(), strict=True):
-                weight.copy_(average)
+                weight.copy_(up_to_date(average, weight, self._share))
             yield
 
     def gather(self) -> Checkpoint:
@@ -88,7 +89,7 @@ class WeightAverage(Hook):
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
-        saved = final_weights(checkpoint)
+        saved = {**checkpoint["state_dict"], **checkpoint.get("ema_state_dict", {})}
         for (name, weight), average in zip(self._weights.items(), self._averages, strict=True):
             average.copy_(Shard.of(weight).take(saved[name]))
         self._steps, self._share = checkpoint.get("ema_steps", 0), checkpoint.get("ema_share", 0.0)
