@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sized
+import sys
+from collections.abc import Sized
 from typing import Any
 
 from torch.optim import Optimizer
@@ -23,22 +24,19 @@ SCHEDULE_ARGUMENTS = {
 }
 
 
-def _warm_up_then_decay(step: int, *, warmup_steps: int, decay_end: int, final: float) -> float:
+def _warm_up_then_decay(
+    step: int, *, warmup_steps: int, decay_end: int, final: float, gain: float = 1
+) -> float:
     if step < warmup_steps:
         return step / warmup_steps
     if step >= decay_end:
         return final
     progress = (step - warmup_steps) / (decay_end - warmup_steps)
-    return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+    return final + gain * (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def lr_factor(
-    name: str, args: Any, total_steps: int, lr_scale_ratio: float, accumulation: int = 1
-) -> Callable[[int], float]:
-    """The schedule as a function from the number of updates so far to a multiple of the learning rate.
-
-    ``accumulation`` is how many of the ``total_steps`` make one update, where those count batches.
-    """
+def lr_factor(name: str, args: Any, total_steps: int, lr_scale_ratio: float) -> functools.partial[float]:
+    """The schedule as a function from the number of steps so far to a multiple of the learning rate."""
     name = as_choice("lr_schedule", name, SCHEDULE_ARGUMENTS)
     args = _given(args)
     reject_unknown(f"lr_schedule_args (for {name!r})", args, SCHEDULE_ARGUMENTS[name])
@@ -50,7 +48,7 @@ def lr_factor(
                 f"lr_schedule_args has both warmup_ratio and num_warmup_steps={warmup_steps}, perhaps from a "
                 "base config. Set one of them to None."
             )
-        warmup_steps = math.ceil(round(warmup_share * total_steps / accumulation, 6))
+        warmup_steps = math.ceil(round(warmup_share * total_steps, 6))
 
     if name == "constant":
         decay_end, final = 0, 1.0
@@ -77,16 +75,18 @@ def build_lr_scheduler(
     """Build the schedule that ``config.lr_schedule`` and ``config.lr_schedule_args`` describe.
 
     Each schedule rises linearly from 0 over ``num_warmup_steps``, or over the share ``warmup_ratio`` of the
-    run's updates. With ``N = len(train_dataloader) * config.num_epochs``, ``"constant"`` then stays at the
-    optimizer's lr, ``"cosine"`` falls to ``min_lr_ratio`` (by default 0) times that at step ``N``, and
-    ``"cosine_decay_to_constant"`` falls to ``lr / lr_scale_ratio`` at step ``int(N * num_decay)`` and stays
-    there. As in PixArt, ``N`` counts batches, so with ``config.gradient_accumulation_steps`` a cosine stops
-    early, and a warning says where.
+    run's ``N`` steps. ``"constant"`` then stays at the optimizer's lr, ``"cosine"`` falls to ``min_lr_ratio``
+    (by default 0) times that at step ``N``, and ``"cosine_decay_to_constant"`` falls to
+    ``lr / lr_scale_ratio`` at step ``int(N * num_decay)`` and stays there.
+
+    ``N`` is ``len(train_dataloader) * config.num_epochs``, corrected to the number of times that the
+    scheduler is stepped: once for every ``config.gradient_accumulation_steps`` batches, and under accelerate
+    that often for each process. A run that was saved on PixArt's longer curve decays from the lr that it has.
 
     Args:
         config: a dict, ``Config`` or dataclass with these keys, at the top or under ``train``.
         optimizer: the optimizer to schedule.
-        train_dataloader: only its length is used.
+        train_dataloader: gives the batches in an epoch, and tells whether they are one process's share.
         lr_scale_ratio: what :func:`auto_scale_lr` returned.
 
     Example:
@@ -109,33 +109,67 @@ def build_lr_scheduler(
         raise ConfigError(f"The config has no lr_schedule. Valid: {', '.join(SCHEDULE_ARGUMENTS)}.")
 
     name = as_choice("lr_schedule", settings["lr_schedule"], SCHEDULE_ARGUMENTS)
-    args, total_steps, accumulation = _given(settings.get("lr_schedule_args")), 0, 1
+    args, batches, steps = _given(settings.get("lr_schedule_args")), 0, 0
     if name != "constant" or args.get("warmup_ratio"):  # otherwise a stream of unknown length will do
-        total_steps = len(train_dataloader) * as_int("num_epochs", settings.get("num_epochs"), minimum=1)
-    with contextlib.suppress(ConfigError):  # the script's own setting, which it may keep in any form
-        accumulation = as_int(
-            "gradient_accumulation_steps", settings.get("gradient_accumulation_steps"), minimum=1
-        )
-    factor = lr_factor(name, args, total_steps, lr_scale_ratio, accumulation)
-    if name != "constant":
-        _warn_if_cut_short(name, factor, total_steps, accumulation)
-    return LambdaLR(optimizer, factor)
+        epochs, accumulation = as_int("num_epochs", settings.get("num_epochs"), minimum=1), 1
+        with contextlib.suppress(ConfigError):  # the script's own setting, which it may keep in any form
+            key = "gradient_accumulation_steps"
+            accumulation = as_int(key, settings.get(key), minimum=1)
+        batches, steps = len(train_dataloader) * epochs, _count_steps(train_dataloader, epochs, accumulation)
+    factor = lr_factor(name, args, steps, lr_scale_ratio)
+    return LambdaLR(optimizer, factor) if steps == batches else _RecountedLR(optimizer, factor)
+
+
+def _count_steps(loader: Sized, epochs: int, accumulation: int) -> int:
+    """How often the run steps its scheduler. In each update, accelerate does so once for every process."""
+    state = sys.modules.get("accelerate.state")
+    if not (state and state.is_initialized()):
+        return math.ceil(len(loader) * epochs / accumulation)
+    processes = state.AcceleratorState().num_processes
+    if getattr(loader, "_is_accelerate_prepared", False):
+        batches = len(loader)
+    elif processes > 1 and _samples_one_share(loader, processes):
+        return processes * math.ceil(len(loader) * epochs / accumulation)
+    else:
+        batches = math.ceil(len(loader) / processes)
+    return processes * math.ceil(batches / accumulation) * epochs  # its loaders end an epoch with an update
+
+
+def _samples_one_share(loader: Any, processes: int) -> bool:
+    """Whether the loader splits the data by itself, as Sana's does, and so never goes to accelerate."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    return isinstance(sampler, Sized) and len(sampler) <= math.ceil(len(loader.dataset) / processes)
+
+
+class _RecountedLR(LambdaLR):
+    """A schedule whose length is not PixArt's, so that a checkpoint's lr may lie off its curve."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        curve: Any = self.lr_lambdas[0]
+        factor, step = _with_gain(curve, 1), self.last_epoch
+        planned, final = factor(step), factor.keywords["final"]
+        pairs = zip(self.get_last_lr(), self.base_lrs, strict=True)
+        saved = next((float(lr / base) for lr, base in pairs if base), planned)
+        if not math.isclose(saved, planned):
+            if step >= factor.keywords["warmup_steps"] and min(saved, planned) > final:
+                factor = _with_gain(curve, (saved - final) / (planned - final))
+                outcome = f"It decays from there, and reaches {final:.3g} with the schedule."
+            else:
+                outcome = "It follows the schedule from the next step on."
+            log.warn(
+                f"The checkpoint's lr is {saved:.3g} of the peak, where the schedule has {planned:.3g}: the "
+                f"run began with a schedule of another length. {outcome}"
+            )
+        self.lr_lambdas = [factor] * len(self.lr_lambdas)
+
+
+def _with_gain(curve: functools.partial[float], gain: float) -> functools.partial[float]:
+    return functools.partial(curve.func, **{**curve.keywords, "gain": gain})
 
 
 def _given(args: Any) -> dict[str, Any]:
     return {key: value for key, value in as_dict("lr_schedule_args", args).items() if value is not None}
-
-
-def _warn_if_cut_short(name: str, factor: Callable[[int], float], batches: int, steps: int) -> None:
-    updates = math.ceil(batches / steps)
-    if factor(updates) != factor(batches):
-        log.warn(
-            f"lr_schedule {name!r} spans {batches} batches, as PixArt's does, but with "
-            f"gradient_accumulation_steps={steps} accelerate steps it only {updates} times. The run will end "
-            f"at {factor(updates):.2f} of the peak lr, not at {factor(batches):.2f}. For the whole schedule, "
-            f"give build_lr_scheduler range(len(train_dataloader) // {steps}) as the loader, and a config "
-            "without gradient_accumulation_steps."
-        )
 
 
 def _settings_of(config: Any) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """``auto_scale_lr`` and ``build_lr_scheduler``."""
 
 import io
+import itertools
 import logging
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from mmengine import Config
+from torch.utils.data import DataLoader
 
 from mmopt_plugin import auto_scale_lr, build_lr_scheduler
 from mmopt_plugin.config.errors import ConfigError
@@ -110,27 +113,35 @@ def test_any_kind_of_config(wrap):
 
 
 @pytest.mark.parametrize("wrap", [dict, lambda d: SimpleNamespace(train=SimpleNamespace(**d))])
-def test_accumulation_cuts_a_cosine_short_and_a_warning_says_where(wrap, caplog):
-    config = wrap(dict(schedule("cosine"), gradient_accumulation_steps=4))
-    with pytest.warns(UserWarning, match="only 25 times.* end at 0.85 of the peak"):
-        scheduler = build_lr_scheduler(config, sgd(), range(50))
-    assert caplog.text.count("0.85 of the peak") == 1
-    assert follow(scheduler, 26)[-1] == pytest.approx((1 + 0.5**0.5) / 2)
+def test_a_cosine_spans_the_updates_that_accelerate_makes(wrap):
+    accelerator = pytest.importorskip("accelerate").Accelerator(gradient_accumulation_steps=4, cpu=True)
+    try:
+        config = wrap(dict(schedule("cosine"), gradient_accumulation_steps=4))
+        loader, optimizer, lrs = DataLoader(range(10)), sgd(), []
+        scheduler = build_lr_scheduler(config, optimizer, loader)
+        loader, optimizer, scheduler = accelerator.prepare(loader, optimizer, scheduler)
+        for _ in itertools.chain(loader, loader):
+            with accelerator.accumulate():
+                optimizer.step()
+                scheduler.step()
+                lrs += scheduler.get_last_lr() * accelerator.sync_gradients
+    finally:
+        accelerator.state._reset_state(reset_partial_state=True)
+        accelerator.gradient_state._reset_state()
+    assert lrs == pytest.approx([(1 + math.cos(math.pi * step / 6)) / 2 for step in range(1, 7)])
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("config", "steps"),
-    [
-        (schedule("constant", num_warmup_steps=90), 4),
-        (schedule("cosine"), 1),
-        (schedule("cosine"), None),
-        (schedule("cosine_decay_to_constant", num_decay=0.25), 4),
-    ],
-)
-def test_a_schedule_that_reaches_its_end_gets_no_warning(config, steps, caplog):
-    build_lr_scheduler(dict(config, gradient_accumulation_steps=steps), sgd(), range(50), 2)
-    assert not caplog.messages
+def test_a_run_that_began_on_pixarts_curve_decays_from_where_it_is():
+    old = build_lr_scheduler(schedule("cosine"), sgd(), range(40))
+    follow(old, 10)
+    config, curves = dict(schedule("cosine"), gradient_accumulation_steps=4), []
+    for steps in (5, 6):  # the second resume must stay on the first one's curve
+        new = build_lr_scheduler(config, sgd(), range(40))
+        with pytest.warns(UserWarning, match="decays from there"):
+            new.load_state_dict(old.state_dict())
+        curves += follow(old := new, steps)
+    reached = (1 + math.cos(math.pi * 10 / 80)) / 2
+    assert curves == pytest.approx([reached * (1 + math.cos(math.pi * step / 20)) for step in range(10, 21)])
 
 
 def test_a_schedule_resumes_under_weights_only():
