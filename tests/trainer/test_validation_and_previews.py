@@ -2,7 +2,10 @@
 
 import os
 import signal
+import sys
 import weakref
+from importlib.machinery import ModuleSpec
+from unittest import mock
 
 import pytest
 import torch
@@ -151,6 +154,25 @@ def test_the_visualizers_back_ends_get_the_config_the_numbers_and_the_pictures(t
     train(tmp_path, {**options, "visualizer.vis_backends": [dict(type="NotingBackend")]})
     names = [("config", 1), ("validation_loss", 0), ("validation_loss", 1), ("loss", 1), ("samples/0", 1)]
     assert NotingBackend.seen == names and len(logged(tmp_path, "loss")) == 1
+
+
+def test_weights_and_biases_and_mlflow_get_no_files(tmp_path, monkeypatch):
+    """mmengine's real back ends, over stand-ins for the services' clients."""
+    clients = {name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in ("wandb", "mlflow")}
+    for name, client in clients.items():
+        monkeypatch.setitem(sys.modules, name, client)
+    (tmp_path / "private.py").write_text("")
+    backends = [dict(type="WandbVisBackend"), dict(type="MLflowVisBackend")]
+    train(tmp_path, {"max_steps": 1, "model.num_layers": 1, "visualizer.vis_backends": backends})
+
+    (sent,) = clients["wandb"].config.update.call_args.args
+    assert sent["max_steps"] == 1 and "visualizer" not in sent and not clients["wandb"].run.log_code.called
+    assert clients["mlflow"].end_run.called and not clients["mlflow"].log_artifact.called
+
+
+def test_early_stopping_needs_a_held_out_loss(tmp_path, capsys):
+    hooks = [dict(type="EarlyStoppingHook", monitor="validation_loss", rule="less")]
+    assert "data.validation_share" in refusal(capsys, tmp_path, {"custom_hooks": hooks}, "--dry-run")
 
 
 def test_no_room_for_samples_does_not_end_the_run(tmp_path, capsys):

@@ -13,7 +13,6 @@ from mmengine.registry import HOOKS
 from mmengine.runner import get_priority
 
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import TrainConfig
 
 # Hooks that would work against the trainer's own, and what does their job here.
@@ -29,7 +28,10 @@ _REPLACED = {
 def build_custom_hooks(config: TrainConfig) -> list[Hook]:
     hooks = [_build(dict(settings)) for settings in config.custom_hooks or ()]
     if not config.dataset.holds_out and any(isinstance(hook, EarlyStoppingHook) for hook in hooks):
-        warn("EarlyStoppingHook has no held-out loss to watch: set data.validation_share or validation_root.")
+        raise ConfigError(
+            "custom_hooks: EarlyStoppingHook has no held-out loss to watch, and would never stop the run. "
+            "Set data.validation_share or data.validation_root."
+        )
     return hooks
 
 

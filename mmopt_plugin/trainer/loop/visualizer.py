@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,13 @@ from typing import Any
 import numpy as np
 from mmengine import Config
 from mmengine.registry import VISBACKENDS
-from mmengine.visualization import BaseVisBackend, LocalVisBackend, MLflowVisBackend, Visualizer
+from mmengine.visualization import (
+    BaseVisBackend,
+    LocalVisBackend,
+    MLflowVisBackend,
+    Visualizer,
+    WandbVisBackend,
+)
 from PIL import Image
 
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
@@ -27,6 +34,10 @@ def visualizer_settings(config: TrainConfig) -> dict[str, Any]:
         **copy.deepcopy(config.visualizer or {}),
     }
     classes = [_class_of(backend, config.work_dir) for backend in settings["vis_backends"]]
+    for backend, cls in zip(settings["vis_backends"], classes, strict=True):
+        # By default, MLflow's and ClearML's upload the scripts, tables or checkpoints in the work dir.
+        if "artifact_suffix" in inspect.signature(cls).parameters:
+            backend.setdefault("artifact_suffix", ())
     if any(issubclass(cls, MLflowVisBackend) for cls in classes):
         # Without a tracking_uri, mmengine keeps the run in a folder, which newer MLflow has to allow.
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -47,12 +58,22 @@ def _class_of(backend: dict[str, Any], work_dir: str) -> type:
 
 
 def show_config(visualizer: Visualizer, config: TrainConfig) -> None:
+    values = config.as_values()
+    del values["visualizer"]  # it may hold a service's token
     for backend in _backends(visualizer):
         if type(backend).__name__ not in _ALWAYS:
             try:
-                backend.add_config(Config(config.as_values(), format_python_code=False))
+                _add_config(backend, values)
             except ImportError as error:
                 raise ConfigError(f"visualizer.vis_backends: {type(backend).__name__}: {error}") from error
+
+
+def _add_config(backend: BaseVisBackend, values: dict[str, Any]) -> None:
+    if isinstance(backend, WandbVisBackend) and backend._log_code_name is None:
+        # Its add_config would also upload every .py file under the current folder.
+        backend.experiment.config.update(values, allow_val_change=True)  # a resume may change some
+    else:
+        backend.add_config(Config(values, format_python_code=False))
 
 
 def show_validation_loss(visualizer: Visualizer, loss: float, step: int) -> None:
