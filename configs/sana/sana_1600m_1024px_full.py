@@ -6,6 +6,6 @@ model = dict(sample_size=32)
 weight_dtype = "bf16"
 mixed_precision = "bf16"
 
-optimizer = dict(type="CautiousCAME", lr=1e-5, step_limit=1)
+optimizer = dict(type="CautiousCAME", lr=1e-5)
 step_in_backward = True
 max_keep_ckpts = 4

@@ -9,6 +9,7 @@ from typing import Any
 from mmopt_plugin.engine.in_backward import bucket_bytes
 from mmopt_plugin.openmmlab.dry_run import as_size
 from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.models.precision import is_made_for_fp16
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
 from mmopt_plugin.trainer.tasks.task import Sizes
 
@@ -181,14 +182,16 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
         passes = config.train_batch_size * config.gradient_accumulation_steps
         plan = plan.changed(train_batch_size=1, gradient_accumulation_steps=passes)
         yield f"train_batch_size=1 gradient_accumulation_steps={passes}", plan
-    came = "CautiousCAME with step_limit=1" if config.load_from else "CautiousCAME"
     if config.lora is None:
         yield "ema_device=cpu", (plan := plan.changed(ema_device="cpu"))
         if (plan.state_bytes or 0) > 1.5 * _8BIT_STATE * plan.trained:
             plan = dataclasses.replace(plan, state_bytes=int(_8BIT_STATE * plan.trained), temporaries=0)
-            yield f"an 8-bit optimizer, such as {came}", plan
+            yield "an 8-bit optimizer, such as CautiousCAME", plan
     plan = plan.changed(weight_dtype="bf16", mixed_precision="bf16")
-    yield "weight_dtype=bf16 mixed_precision=bf16, if the checkpoint runs in bf16", plan
+    condition = (
+        "and another checkpoint, one that runs" if is_made_for_fp16(config) else "if the checkpoint runs"
+    )
+    yield f"weight_dtype=bf16 mixed_precision=bf16, {condition} in bf16", plan
     if config.lora is not None:
         return
     if plan.world_size > 1:
@@ -197,7 +200,7 @@ def _savings(plan: Footprint) -> Iterator[tuple[str, Footprint]]:
     yield "step_in_backward=True gradient_accumulation_steps=1", plan
     if (plan.state_bytes or 0) > 1.5 * _4BIT_STATE * plan.trained:
         plan = dataclasses.replace(plan, state_bytes=int(_4BIT_STATE * plan.trained), temporaries=0)
-        yield f"{came}, and optimizer.optim_bits=4", plan
+        yield "CautiousCAME, and optimizer.optim_bits=4", plan
     if config.load_from:
         whole = plan.trained + plan.frozen
         adapters = int(_LORA_SHARE * whole)

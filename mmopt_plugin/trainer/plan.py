@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from mmopt_plugin.building.scaling import finds_own_lr
 from mmopt_plugin.openmmlab.dry_run import describe_state, print_dry_run
 from mmopt_plugin.optimizers.report import iteration_bytes, iteration_operations, state_bytes
 from mmopt_plugin.safety.processes import local_device
@@ -48,7 +49,9 @@ def describe_plan(
     """For a card of ``capacity`` bytes, or else this process's own."""
     config, world_size, lr = optimization.config, optimization.world_size, optimizer.defaults["lr"]
     scaling = "no auto_lr"
-    if config.auto_lr is not None:
+    if config.auto_lr is not None and finds_own_lr(type(optimizer)):
+        scaling = "a factor of the optimizer's own, which auto_lr leaves alone"
+    elif config.auto_lr is not None:
         rule = ", ".join(f"{key}={value}" for key, value in config.auto_lr.items())
         scaling = f"{lr / optimization.lr_scale:.6g} x {optimization.lr_scale:.6g} from auto_lr({rule})"
     if capacity is None and local_device().type == "cuda":

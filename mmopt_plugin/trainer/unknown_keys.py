@@ -13,15 +13,16 @@ from mmopt_plugin.config.errors import ConfigError, reject_unknown
 from mmopt_plugin.config.keys import is_helper
 from mmopt_plugin.log import warn
 
-# Keys of PixArt's and Sana's own trainers that would pass for misspellings of ours.
-_LOOKALIKES = (
-    "ema_update",
+# Keys of PixArt's, Sana's and mmengine's trainers that would change no result here.
+_HARMLESS = (
+    "default_scope",
     "eval_batch_size",
-    "optimizer_D",
+    "fp32_attention",
+    "log_level",
+    "report_to",
     "s3_work_dir",
     "save_model_epochs",
-    "scheduler",
-    "train_batch_size_image",
+    "tracker_project_name",
 )
 _THEIR_DATASETS = {
     "PixArt": re.compile(r"InternalData\w*|SAM|DreamBooth"),
@@ -41,7 +42,7 @@ def check_keys(cfg: Config, valid: Collection[str], overrides: Collection[str]) 
             )
     reject_unknown("--cfg-options", (key.removeprefix("train.").split(".")[0] for key in overrides), valid)
     unknown = [str(key) for key in given if key not in valid]
-    _report_unknown([key for key in unknown if not is_helper(key, cfg)], valid)
+    _report_unknown([key for key in unknown if not is_helper(key, cfg) and not _is_shared(key, cfg)], valid)
 
 
 def _refuse_their_configs(given: Mapping[str, Any]) -> None:
@@ -65,12 +66,17 @@ def _refuse_their_configs(given: Mapping[str, Any]) -> None:
             )
 
 
+def _is_shared(key: str, cfg: Config) -> bool:
+    """Whether a YAML or JSON config uses the key's value elsewhere, by an anchor or through ``_base_``."""
+    return re.search(rf"\b{re.escape(key)}:\s*&|_base_\.{re.escape(key)}\b", cfg.text or "") is not None
+
+
 def _report_unknown(keys: list[str], valid: Collection[str]) -> None:
-    """Refuse what looks misspelt. The rest may be meant for another trainer, so only name it."""
+    """Without a key such as ``learning_rate`` or ``max_grad_norm``, the run is not the one asked for."""
     for key in keys:
-        if key not in _LOOKALIKES and (near := difflib.get_close_matches(key.lower(), valid, 1, 0.75)):
-            raise ConfigError(
-                f"Unknown key {key!r}. Did you mean {near[0]!r}? If it is your own, name it '_{key}'."
-            )
+        if key not in _HARMLESS:
+            near = difflib.get_close_matches(key.lower(), valid, 1, 0.75)
+            hint = f"Did you mean {near[0]!r}?" if near else "docs/training.md lists this trainer's keys."
+            raise ConfigError(f"Unknown key {key!r}. {hint} If it is your own, name it '_{key}'.")
     if keys:
         warn(f"This trainer ignores these keys: {', '.join(keys)}.")

@@ -79,7 +79,8 @@ def test_the_advice_makes_the_run_fit(tmp_path, capsys):
     assert "max_steps" not in output and "The run ends at num_epochs=100." in output
     advice = output.partition("does not fit")[2].partition("At other times")[0]
     options = dict(re.findall(r"(\w+)=(\w+)", advice))
-    assert options["step_in_backward"] == "True" and "lora" not in advice
+    assert options["step_in_backward"] == "True" and "lora" not in advice and "another checkpoint" in advice
+    options["load_from"] = "Efficient-Large-Model/Sana_1600M_1024px_BF16_diffusers"
     output = plan_of(capsys, tmp_path, RECIPES["sana"], "8GB", options)
     assert "That fits" in output and re.findall(r"[\d.]+ GB", advice)[-1] in output
 
@@ -116,11 +117,17 @@ def test_the_recipes_for_one_card(name, kind, tmp_path, capsys):
     assert ("BF16" in config.load_from) == ("bf16" in (config.weight_dtype, config.mixed_precision))
 
 
-def test_bf16_is_not_advised_for_a_checkpoint_that_fails_in_it(tmp_path):
+@pytest.mark.parametrize("key", ["learning_rate", "max_grad_norm", "resume_from"])
+def test_another_trainers_key_is_refused_if_it_would_change_the_run(key, tmp_path, capsys):
+    base = find_config("digits/sana_adamw.py")
+    (path := tmp_path / "a.yaml").write_text(f"_base_: {base}\nshared: &n 4\nmax_steps: *n\n{key}: 1\n")
+    assert f"Unknown key {key!r}" in refusal(capsys, tmp_path, None, "--dry-run", cfg=path)
+
+
+def test_bf16_is_not_advised_for_a_checkpoint_that_fails_in_it(tmp_path, capsys):
     assert "do not run in bf16" in advice_on_divergence(config_of(RECIPES["sana"]), is_sana=True)
     options = {"mixed_precision": "bf16", "model.num_layers": 1}
-    with pytest.warns(UserWarning, match="do not run in bf16"):
-        main(arguments(tmp_path, options, "--dry-run", cfg=RECIPES["sana"]))
+    assert "do not run in bf16" in refusal(capsys, tmp_path, options, "--dry-run", cfg=RECIPES["sana"])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,17 @@ import torch
 from prodigyopt import Prodigy
 from schedulefree import AdamWScheduleFree
 from support.manual import example
-from support.training import DIGITS, arguments, assert_same_run, checkpoint, exported, fork, logged, train
+from support.training import (
+    DIGITS,
+    arguments,
+    assert_same_run,
+    checkpoint,
+    exported,
+    fork,
+    logged,
+    refusal,
+    train,
+)
 
 from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import find_config, main
@@ -69,13 +79,45 @@ def test_the_manuals_lines(name, cls, tmp_path, capsys):
     assert re.search(rf"{cls.__name__} [\d.]+ [kM]B", capsys.readouterr().out)
 
 
-def test_schedule_free_draws_its_samples_from_bf16_weights(tmp_path):
-    optimizer = dict(_delete_=True, type="schedulefree.AdamWScheduleFree", lr=0.01)
-    train(tmp_path, {**PLAIN, "max_steps": 1, "optimizer": optimizer, "weight_dtype": "bf16"})
-    assert (tmp_path / "samples.png").exists()
+def dry_run(optimizer, **options):
+    options |= {"model.num_layers": 1, "optimizer": dict({"lr": 1e-5}, **optimizer, _delete_=True)}
+    return {"ema_rate": None, **options}, "--dry-run"
 
 
-def test_prodigy_under_auto_lr_gets_a_warning(tmp_path):
-    options = {"model.num_layers": 1, "optimizer": dict(_delete_=True, type="prodigyopt.Prodigy", lr=1.0)}
-    with pytest.warns(UserWarning, match="finds its own lr"):
-        assert main(arguments(tmp_path, options, "--dry-run")) == 0
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        dict(type="AdamW"),
+        dict(type="SGD", lr=0.1, momentum=0.9),
+        dict(type="came_pytorch.CAME"),
+        dict(type="prodigyopt.Prodigy", lr=1.0),
+        dict(type="schedulefree.AdamWScheduleFree"),
+        dict(type="pytorch_optimizer.StableAdamW", kahan_sum=False),
+    ],
+    ids=lambda optimizer: optimizer["type"],
+)
+def test_an_optimizer_that_loses_small_updates_gets_no_bf16_weights(optimizer, tmp_path, capsys):
+    message = refusal(capsys, tmp_path, *dry_run(optimizer, weight_dtype="bf16"))
+    assert "cannot train bf16" in message and "weight_dtype='fp32'" in message and "failed" not in message
+
+
+def test_a_kahan_sum_trains_bf16_weights(tmp_path):
+    optimizer = dict(_delete_=True, type="pytorch_optimizer.StableAdamW", lr=1e-3, weight_decay=0)
+    train(tmp_path, {**PLAIN, "optimizer": optimizer, "weight_dtype": "bf16", "eval_sampling_steps": None})
+    # These start at 1, which no single step of this size can change.
+    assert (exported(tmp_path)["caption_norm.weight"] != 1).any()
+
+
+def test_auto_lr_leaves_prodigys_factor_alone(tmp_path, capsys):
+    assert main(arguments(tmp_path, *dry_run(dict(type="prodigyopt.Prodigy", lr=1.0)))) == 0
+    assert "Learning rate: 1 (a factor" in capsys.readouterr().out
+
+
+def test_prodigy_is_refused_under_fsdp(tmp_path, capsys):
+    options = dry_run(dict(type="prodigyopt.Prodigy", lr=1.0), use_fsdp=True)
+    assert "cannot go with use_fsdp" in refusal(capsys, tmp_path, *options, "--processes", "2")
+
+
+def test_a_schedule_free_optimizer_takes_no_second_average(tmp_path, capsys):
+    message = refusal(capsys, tmp_path, *dry_run(dict(type="schedulefree.AdamWScheduleFree"), ema_rate=0.9))
+    assert message.strip().endswith("Set ema_rate=None.")

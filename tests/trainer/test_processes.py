@@ -1,6 +1,7 @@
 """torchrun with real processes over gloo. One process with accumulation is the oracle."""
 
 import math
+import re
 
 import pytest
 from support.training import (
@@ -97,3 +98,17 @@ def test_divergence_stops_every_process(tmp_path):
     options = split(2, use_fsdp=True, **{"optimizer.lr": 1e30})
     result = launch(tmp_path, options, processes=2, cfg="digits/sana_lion.py")
     assert result.returncode != 0 and "error: Stopped at step 9" in result.stdout
+
+
+def test_fsdp_refuses_an_optimizer_that_takes_a_shards_norm_for_the_weights(tmp_path):
+    optimizer = dict(_delete_=True, type="support.foreign_optimizers.NormalizedSGD", lr=1e-3)
+    result = launch(tmp_path, split(2, use_fsdp=True, optimizer=optimizer), processes=2)
+    assert result.returncode != 0 and "cannot go with use_fsdp" in result.stdout
+    assert "trial step failed" not in result.stdout and not list(tmp_path.glob("iter_*"))
+
+
+def test_an_optimizers_random_numbers_are_the_same_on_every_replica(tmp_path):
+    optimizer = dict(_delete_=True, type="support.foreign_optimizers.NoisySGD", lr=1e-3)
+    output = torchrun(tmp_path, 2, split(2, optimizer=optimizer, max_steps=2))
+    draws = re.findall(r"drew ([\d.]+);", output)
+    assert len(draws) == 4 and len(set(draws)) == 2

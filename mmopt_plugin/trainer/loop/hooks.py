@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 
 from mmopt_plugin.config.errors import first_few
 from mmopt_plugin.openmmlab.health_hook import MAX_SKIPPED_IN_A_ROW, Diverged
+from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.optimizers.report import backends
 
 CURVES = ("lr", "grad_norm", "update_ratio")
@@ -36,9 +37,20 @@ class ScheduleHook(Hook):
 class SeedHook(Hook):
     """Seeds the model's own dropout from the step, so that a resume repeats it."""
 
+    def before_train(self, runner: Runner) -> None:
+        # An optimizer that rounds by torch's random numbers must round every replica of a weight alike.
+        optimizer = runner.optim_wrapper.optimizer
+        is_replicated = runner.world_size > 1 and not runner.model.config.use_fsdp
+        if is_replicated and not isinstance(optimizer, FusedOptimizer):
+            optimizer.register_step_pre_hook(lambda *_: _seed(runner, stream=runner.world_size))
+
     def before_train_iter(self, runner: Runner, **_: Any) -> None:
-        seed = np.random.SeedSequence([runner.seed, runner.rank, runner.iter]).generate_state(1)
-        torch.manual_seed(int(seed[0]))
+        _seed(runner, stream=runner.rank)
+
+
+def _seed(runner: Runner, stream: int) -> None:
+    seed = np.random.SeedSequence([runner.seed, stream, runner.iter]).generate_state(1)
+    torch.manual_seed(int(seed[0]))
 
 
 class LossHook(Hook):

@@ -22,9 +22,14 @@ def place(transformer: Transformer, *, use_fsdp: bool) -> None:
     """Move the weights to this process's device: all of them, or with FSDP2 its share."""
     if torch.backends.mps.is_available():
         log.logger.warning("The trainer does not use Apple's GPU (MPS). It trains on the CPU.")
-    if not use_fsdp:
+    if use_fsdp:
+        shard_modules(*transformer.transformer_blocks, transformer)
+    else:
         transformer.to(local_device())
-        return
+
+
+def shard_modules(*modules: nn.Module) -> None:
+    """Give each process its rows of their weights, with FSDP2. Inner modules come first."""
     if not dist.is_initialized():
         raise ConfigError("use_fsdp needs torchrun: torchrun --nproc-per-node N tools/train.py --cfg ...")
     try:
@@ -32,7 +37,7 @@ def place(transformer: Transformer, *, use_fsdp: bool) -> None:
     except ImportError:
         raise ConfigError(f"use_fsdp needs torch 2.6 or later, and this is {torch.__version__}.") from None
     mesh = dist.init_device_mesh(local_device().type, (dist.get_world_size(),))
-    for module in (*transformer.transformer_blocks, transformer):
+    for module in modules:
         fully_shard(module, mesh=mesh)
 
 

@@ -39,8 +39,7 @@ class TrainingState:
 
     @property
     def is_schedule_free(self) -> bool:
-        """Such an optimizer keeps one set of weights in the model to train, and another to evaluate."""
-        return all(callable(getattr(self.optim_wrapper.optimizer, name, None)) for name in ("train", "eval"))
+        return is_schedule_free(self.optim_wrapper.optimizer)
 
     def begin_training(self) -> None:
         if self.is_schedule_free:
@@ -211,6 +210,11 @@ class TrainingState:
 
     def names(self) -> dict[Tensor, str]:
         return {weight: name for name, weight in self.transformer.named_parameters()}
+
+
+def is_schedule_free(optimizer: torch.optim.Optimizer) -> bool:
+    """Such an optimizer keeps one set of weights in the model to train, and another to evaluate."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def _load_weights(weights: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:

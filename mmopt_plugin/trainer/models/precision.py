@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import TrainConfig
 
@@ -12,12 +13,25 @@ _ABOUT_SANA = (
     "Efficient-Large-Model/Sana_1600M_1024px_BF16_diffusers does."
 )
 _WITHOUT_BF16 = "weight_dtype='fp32' with mixed_precision='fp16' or 'no'"
+_MADE_FOR_FP16 = re.compile(r"(?i)sana_(600|1600)m_(512|1024)px(_multiling)?_diffusers([/\\]|$)")
+
+
+def is_made_for_fp16(config: TrainConfig) -> bool:
+    """Only the name tells: the files of both kinds may be in any dtype."""
+    return bool(_MADE_FOR_FP16.search(config.load_from or "")) and not config.load_transformer_from
+
+
+def refuse_if_made_for_fp16(config: TrainConfig) -> None:
+    if _uses_bf16(config) and is_made_for_fp16(config):
+        raise ConfigError(
+            f"load_from is {config.load_from}. {_ABOUT_SANA} With this one, set {_WITHOUT_BF16}."
+        )
 
 
 def warn_if_made_for_fp16(pipeline_name: str, config: TrainConfig) -> None:
-    """Only the name tells: the files of both kinds may be in any dtype."""
+    """For a name that only resembles a published one, and may belong to weights that do run in bf16."""
     name = re.search(r"(?i)sana_(600|1600)m_[^/\\]*", pipeline_name)
-    if _uses_bf16(config) and name and "bf16" not in name[0].lower():
+    if _uses_bf16(config) and name and "bf16" not in name[0].lower() and not is_made_for_fp16(config):
         warn(f"load_from is {pipeline_name}. {_ABOUT_SANA} With this one, set {_WITHOUT_BF16}.")
 
 
