@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +18,8 @@ from mmengine import Config
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError, reject_unknown
-from mmopt_plugin.config.keys import TextTypes, apply_overrides, lift_train_section
+from mmopt_plugin.config.keys import TextTypes, apply_overrides, lift_train_section, text_types
+from mmopt_plugin.config.spelling import settle
 from mmopt_plugin.config.syntax import parse_json, parse_yaml
 from mmopt_plugin.config.text_encoding import read_text
 from mmopt_plugin.config.values import DELETE_KEY, as_bool, as_dict
@@ -25,6 +27,8 @@ from mmopt_plugin.log import warn
 from mmopt_plugin.patches import reading_configs
 
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
+_CODING_LINE = re.compile(rb"(?:.*\n)??[ \t]*#\W*(?:en)?coding[:=][ \t]*([-\w.]+)")
+_PATH_KEY = re.compile(r"(\w+_)?root|(work|cache)_dir|load_(transformer_)?from")
 
 
 def read_config(
@@ -35,7 +39,7 @@ def read_config(
     """Read a Python, YAML or JSON config, apply dotted ``overrides`` and import its ``custom_imports``.
 
     Keys under ``train``, where Sana keeps them, come out at the top. Any mistake is a ``ConfigError``.
-    ``text_type_of`` says which of the trainer's keys take text, for overrides that are still ``Unread``.
+    ``text_type_of`` says which of the trainer's keys take text, which stays as it was typed.
     """
     filename = os.path.expanduser(path)
     _check_exists(filename)
@@ -44,6 +48,8 @@ def read_config(
         config = Config.fromfile(_with_lower_suffix(filename), import_custom_modules=False)
         limits.check_contents(config._cfg_dict)
         lift_train_section(config._cfg_dict, assigned)  # for the pure-Python style
+    text_type_of = text_types(config, text_type_of)
+    settle(config._cfg_dict, text_type_of)
     apply_overrides(config, overrides or {}, text_type_of)
     for node in limits.walk(config._cfg_dict):
         if isinstance(node, dict):
@@ -100,7 +106,7 @@ class _Inheritance:
 
 def _load(filename: str) -> dict[str, Any]:
     """A YAML or JSON file, from the UTF-8 copy in which mmengine has filled in its ``{{...}}``."""
-    text = Path(filename).read_text(encoding="utf-8")
+    text = Path(filename).read_text(encoding="utf-8-sig")
     settings = parse_json(text) if filename.endswith(".json") else parse_yaml(text)
     if settings is None:
         raise ConfigError("it is empty.")
@@ -117,8 +123,16 @@ def _load(filename: str) -> dict[str, Any]:
 
 def _open(filename: str, mode: str = "r", **kwargs: Any) -> IO[Any]:
     if mode == "r":
-        return io.StringIO(read_text(_on_disk(filename), limits.CONFIG_SIZE))
-    return open(filename, mode, **kwargs)
+        return io.StringIO(_read(_on_disk(filename)))
+    # mmengine's copies are UTF-8. The byte-order mark overrules any "# coding:" line in them.
+    return open(filename, mode, **{**kwargs, "encoding": "utf-8-sig"})
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        declared = _CODING_LINE.match(file.read(1000))
+    encoding = declared[1].decode() if declared else None
+    return read_text(path, limits.CONFIG_SIZE, encoding, "a first line such as '# coding: gbk'")
 
 
 def _with_lower_suffix(filename: str) -> str:
@@ -147,14 +161,28 @@ def _check_file(filename: str) -> set[str]:
     path = _on_disk(filename)
     if path.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"a config's name must end in {', '.join(_SUFFIXES)}.")
-    module = ast.parse(read_text(path, limits.CONFIG_SIZE) if path.suffix.lower() == ".py" else "")
+    module = ast.parse(source := _read(path) if path.suffix.lower() == ".py" else "")
     for node in ast.walk(module):
+        for key, value in _named_values(node):
+            is_number = isinstance(value, ast.Constant) and type(value.value) is int
+            typed = ast.get_source_segment(source, value) if is_number and _PATH_KEY.fullmatch(key) else None
+            if typed and typed != ast.unparse(value):  # 2024_05_01 would be the folder 20240501
+                raise ConfigError(f"line {value.lineno}: {key} is a path, so put {typed} in quotes.")
         if isinstance(node, ast.Dict):
             counts = collections.Counter(ast.unparse(key) for key in node.keys if key is not None)
             if twice := next((key for key, count in counts.items() if count > 1), None):
                 raise ConfigError(f"line {node.lineno}: the key {twice} is given twice. Keep one.")
     targets = [target for s in module.body if isinstance(s, ast.Assign) for target in s.targets]
     return {target.id for target in targets if isinstance(target, ast.Name)}
+
+
+def _named_values(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return [(str(key.value), value) for key, value in pairs if isinstance(key, ast.Constant)]
+    if isinstance(node, ast.Assign):
+        return [(ast.unparse(target).rpartition(".")[2], node.value) for target in node.targets]
+    return [(node.arg or "", node.value)] if isinstance(node, ast.keyword) else []
 
 
 def _import_custom_modules(custom_imports: Any) -> None:

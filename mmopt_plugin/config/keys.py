@@ -14,7 +14,12 @@ from mmopt_plugin.config.errors import ConfigError, first_few, reject_unknown
 from mmopt_plugin.log import warn
 
 TextTypes = Callable[[str], type | None]  # from a dotted key to what ``Unread.read`` takes
-_RUNNER_TEXTS: dict[str, type] = dict.fromkeys(("work_dir", "load_from", "experiment_name"), str)
+_RUNNER_TEXTS = ("work_dir", "load_from", "experiment_name")
+# What datasets, hooks and models call their paths and names, at any depth.
+_NESTED_TEXTS = re.compile(
+    r"(^|\.)((\w+_)?root|(out|output|save|show|log|img|ann|cache)_dir|ann_file|outfile_prefix"
+    r"|data_prefix(\.\w+)?|init_cfg\.checkpoint|metainfo\.classes)(\.\d+)?$"
+)
 _STRING_OR_COMMENT = re.compile(r"""(?P<f>f)?("[^"\n]*"|'[^'\n]*')|#.*""")
 # Besides the arguments of Runner itself.
 _READ_FROM_RUNNER_CFG = (
@@ -59,12 +64,18 @@ def is_helper(key: str, cfg: Config) -> bool:
     return is_python and re.search(rf"(?<![\w/]){re.escape(key)}\b(?!\s*=[^=])", code) is not None
 
 
+def text_types(cfg: Config, trainers: TextTypes) -> TextTypes:
+    """Return what tells which keys of this config take text."""
+    own = dict.fromkeys(_RUNNER_TEXTS, str).get if is_runner_config(cfg._cfg_dict) else trainers
+    return lambda key: own(key) or (list if _NESTED_TEXTS.search(key) else None)
+
+
 def apply_overrides(cfg: Config, overrides: Mapping[str, Any], text_type_of: TextTypes) -> None:
-    if is_runner := is_runner_config(cfg._cfg_dict):
+    if is_runner_config(cfg._cfg_dict):
         for key in overrides:
             _check_runner_override(cfg, key, overrides)
     for key, value in overrides.items():
-        _override(cfg._cfg_dict, key, value, _RUNNER_TEXTS.get if is_runner else text_type_of)
+        _override(cfg._cfg_dict, key, value, text_type_of)
 
 
 def _override(settings: dict[str, Any], dotted_key: str, value: Any, text_type_of: TextTypes) -> None:

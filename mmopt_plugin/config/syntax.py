@@ -1,5 +1,7 @@
 """Parses JSON and YAML configs so that they mean what the same config means in Python.
 
+Numbers come out ``spelt``, for ``settle`` to finish once their keys are known.
+
 YAML goes through PyYAML, as in mmengine. ruamel.yaml reads ``no`` as text and ``{a:, b: 1}`` with a key "a:".
 """
 
@@ -17,6 +19,7 @@ import yaml
 
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.config.spelling import spelt
 from mmopt_plugin.config.values import DATE_LIKE
 
 _TAG = "tag:yaml.org,2002:"
@@ -25,11 +28,16 @@ _ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<shor
 
 def parse_json(text: str) -> Any:
     """With the comments and trailing commas that editors allow in settings files."""
+    hooks: dict[str, Any] = dict(
+        object_pairs_hook=_without_duplicates,
+        parse_int=lambda digits, base=10: spelt(int(digits, base), digits),
+        parse_float=lambda digits: spelt(float(digits), digits),
+    )
     # Programs write the large files, in plain JSON, and json5 takes ten seconds for a megabyte.
     with contextlib.suppress(json.JSONDecodeError):
-        return json.loads(text.strip() or "null", object_pairs_hook=_without_duplicates)
+        return json.loads(text.strip() or "null", **hooks)
     try:
-        return json5.loads(_ESCAPE.sub(_as_json_reads_it, text), object_pairs_hook=_without_duplicates)
+        return json5.loads(_ESCAPE.sub(_as_json_reads_it, text), **hooks)
     except ConfigError:
         raise
     except ValueError as error:
@@ -97,6 +105,10 @@ class _Loader(yaml.SafeLoader):
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if re.fullmatch(r"[-+]?[\d_]+", node.value) else self.construct_yaml_int(node)
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        return spelt(value, node.value) if isinstance(value, int | float) else value
 
     def construct_tuple(self, node: yaml.SequenceNode) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))

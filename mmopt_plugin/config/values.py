@@ -6,6 +6,7 @@ A reader takes a key and its value. It returns the typed value, or raises a ``Co
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -38,13 +39,19 @@ def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) 
     values = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         key = f"{section}.{field.name}" if section else field.name
-        if not is_unset(value := given.get(field.name)):
+        value = given.get(field.name)
+        # A path that has no default to select may be a folder called "none".
+        is_word = (
+            field.default is dataclasses.MISSING and text_type(cls, field.name) and str(value or "").strip()
+        )
+        if is_word or not is_unset(value):
             values[field.name] = hints[field.name].__metadata__[0](key, value)
         elif field.default is dataclasses.MISSING:
             raise ConfigError(f"The config has no {key}, which has no default.")
     return cls(**values)
 
 
+@functools.lru_cache(maxsize=256)
 def text_type(cls: type, name: str) -> type | None:
     """``str`` if that field of a ``read_settings`` class takes text or a path, and ``list`` if several."""
     hint = get_type_hints(cls).get(name)

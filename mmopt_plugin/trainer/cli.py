@@ -156,13 +156,14 @@ def _run(args: argparse.Namespace) -> None:
         raise ConfigError(f'The trainer needs {", ".join(missing)}: pip install "mmopt_plugin[train]"')
     from mmopt_plugin.trainer.export import export_checkpoint
     from mmopt_plugin.trainer.plan import dry_run
+    from mmopt_plugin.trainer.tasks.history import History
     from mmopt_plugin.trainer.training_run import train
 
     config = parse_config(cfg, overrides)
     if config.lora and importlib.util.find_spec("peft") is None:
         raise ConfigError('lora needs peft: pip install "mmopt_plugin[train]"')
     if args.dry_run:
-        dry_run(config, args.device_memory, processes)
+        dry_run(History.of_start(config).fill(config), args.device_memory, processes)
     elif args.export:
         print(f"Exported to {printable(export_checkpoint(config, args.export, args.format))}.")
     else:

@@ -144,8 +144,8 @@ class TrainConfig:
     load_from: Annotated[str | None, as_path] = None
     load_transformer_from: Annotated[str | None, as_path] = None
     flow_shift: Annotated[float | None, partial(as_float, above=0)] = None
-    logit_mean: Annotated[float, as_float] = 0.0
-    logit_std: Annotated[float, partial(as_float, above=0)] = 1.0
+    logit_mean: Annotated[float | None, as_float] = None
+    logit_std: Annotated[float | None, partial(as_float, above=0)] = None
     image_size: Annotated[int | None, _count] = None
     model_max_length: Annotated[int | None, partial(as_int, minimum=2)] = None
     validation_prompts: Annotated[list[str] | None, as_texts] = None
@@ -220,6 +220,8 @@ def text_type_of(dotted_key: str) -> type | None:
     section, _, name = dotted_key.rpartition(".")
     if name.isdecimal():
         return str if text_type_of(section) is list else None
+    if dotted_key == "data.default_caption":  # its reader joins a list into lines
+        return list
     cls = {"": TrainConfig, "data": FolderSettings, "lora": _Lora}.get(section)
     return text_type(cls, name) if cls else None
 

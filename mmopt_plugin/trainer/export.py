@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -24,6 +26,7 @@ from mmopt_plugin.trainer.models.transformers import (
     is_sana,
 )
 from mmopt_plugin.trainer.tasks.choice import build_task
+from mmopt_plugin.trainer.tasks.history import trained_settings, write_history
 from mmopt_plugin.trainer.tasks.task import Task
 
 
@@ -55,28 +58,50 @@ def export_checkpoint(config: TrainConfig, which: str, export_format: str | None
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / "model.pth") as file:
             torch.save({"state_dict": weights}, file)
+        write_history(checkpoint, folder)
+        if shift := trained_settings(checkpoint)["flow_shift"]:
+            log.logger.warning(f"A .pth holds no shift. Set scheduler.flow_shift={shift} in Sana's config.")
         return folder / "model.pth"
     export_weights(task, checkpoint, folder, merged=export_format == "merged")
     return folder
 
 
 def export_weights(task: Task, checkpoint: Checkpoint, folder: Path, *, merged: bool = False) -> None:
-    """Write ``lora/`` or ``transformer/``."""
+    """Write ``lora/`` or ``transformer/``, with what it takes to sample and to train further."""
     if "lora" in checkpoint and not merged:
         with torch.device("meta"):
             for_peft = not is_sana(_trained_architecture(task, checkpoint))
         with staged(folder / "lora") as partial:
             save_adapters(final_weights(checkpoint), checkpoint["lora"], partial, for_peft=for_peft)
+            write_history(checkpoint, partial)
     else:
         transformer = _whole_transformer(task, checkpoint)
         with staged(folder / "transformer") as partial:
             transformer.save_pretrained(partial)
+            write_history(checkpoint, partial)
             written = {path.name for path in partial.iterdir()}
         for path in (folder / "transformer").glob("diffusion_pytorch_model*"):
             is_ours = re.fullmatch(r"\w+(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
             if is_ours and path.name not in written:  # an earlier export in another number of shards
                 path.unlink()
     task.write_origin(folder, checkpoint.get("base_digest"))
+    if scheduler := _trained_scheduler(task, checkpoint):
+        (folder / "scheduler").mkdir(exist_ok=True)
+        with atomic_write(folder / "scheduler/scheduler_config.json") as file:
+            file.write(f"{json.dumps(scheduler, indent=2)}\n".encode())
+
+
+def _trained_scheduler(task: Task, checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if "scheduler" in checkpoint["meta"]:
+        return checkpoint["meta"]["scheduler"]
+    # A checkpoint of an earlier release, whose weights are exported even if its pipeline is gone.
+    shift = trained_settings(checkpoint)["flow_shift"]
+    try:
+        return task.scheduler(shift)
+    except ConfigError as error:
+        if shift:
+            log.logger.warning("The export has no scheduler/, so sample with flow_shift=%s. %s", shift, error)
+        return None
 
 
 def _whole_transformer(task: Task, checkpoint: Checkpoint) -> Transformer:

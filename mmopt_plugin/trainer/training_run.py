@@ -37,6 +37,7 @@ from mmopt_plugin.trainer.plan import describe_plan
 from mmopt_plugin.trainer.previews import PreviewHook, denoise
 from mmopt_plugin.trainer.results import NO_SAMPLES, add_samples, write_results
 from mmopt_plugin.trainer.tasks.choice import build_task
+from mmopt_plugin.trainer.tasks.history import History
 from mmopt_plugin.trainer.tasks.task import Task
 
 # In seconds. The others wait while one process downloads a pipeline or writes a large checkpoint.
@@ -47,8 +48,7 @@ def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> No
     work_dir, is_first = Path(config.work_dir), is_first_process()
     with running_in(work_dir, has_record=False) as stop:
         with process_group(timeout=_TIMEOUT):
-            task = build_task(config)
-            state, summary = _fit(task, config, config_file, resume, stop)
+            task, state, summary = _fit(config, config_file, resume, stop)
             with failing_together():
                 if is_first:
                     summary = write_results(task, work_dir, summary, state.validation_losses)
@@ -62,13 +62,18 @@ def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> No
 
 
 def _fit(
-    task: Task, config: TrainConfig, config_file: Path, resume: bool, stop: StopRequest
-) -> tuple[TrainingState, dict[str, Any]]:
+    config: TrainConfig, config_file: Path, resume: bool, stop: StopRequest
+) -> tuple[Task, TrainingState, dict[str, Any]]:
     """Train up to the last checkpoint. The dict is the part of the summary that it does not hold."""
     rank, world_size = get_dist_info()
-    optimization = Optimization(config, world_size)
     resume_from = checkpoint_to_resume(Path(config.work_dir), resume=resume)
-    checkpoint = read_checkpoint(resume_from) if resume_from else None
+    if resume_from:
+        checkpoint = read_checkpoint(resume_from)
+        history = History.of_checkpoint(checkpoint, resume_from, is_resumed=True)
+    else:
+        checkpoint, history = None, History.of_start(config)
+    config = history.fill(config)
+    task, optimization = build_task(config), Optimization(config, world_size)
     meta: dict[str, Any] = checkpoint["meta"] if checkpoint else {"iter": 0, "samples": 0, "settings": {}}
     # The data comes after these, so that no mistake in them waits for hours of encoding. The transformer
     # goes to the device after that, so that it never shares it with the encoders.
@@ -80,13 +85,14 @@ def _fit(
     with log.muted():
         optimization.build_optimizer(transformer)
     start = Progress(meta["iter"], meta["samples"], meta.get("buckets", {}))
-    batches = UpdateBatches(task.examples(), config, start, rank, world_size)
+    batches = UpdateBatches(task.examples(history), config, start, rank, world_size)
     state = build_state(transformer, optimization)
     state.base_digest = task.base_digest
     if checkpoint:
         state.restore(checkpoint)
     schedule = optimization.schedule(len(batches))
-    runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks)
+    scheduler = task.scheduler(config.flow_shift)
+    runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks, scheduler)
     log.write_early_lines(runner.logger)
     if config.eval_sampling_steps and config.validation_prompts != []:
         runner.register_hook(PreviewHook(state, task, config.eval_sampling_steps, stop))
@@ -112,18 +118,22 @@ def _fit(
     stop.ask()
     stop.end(runner.iter)
     used = state.backends.weights_by_backend
-    return state, {
-        "steps": runner.iter,
-        "lr": float(optimizer.defaults["lr"]),
-        "lr_scale": optimization.lr_scale,
-        "effective_batch_size": optimization.batch_size,
-        "optimizer": type(optimizer).__name__,
-        "backend": max(used, key=used.__getitem__, default=None),
-        "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
-        "frozen_parameters": sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
-        "state_bytes": state_bytes(optimizer),
-        "buckets": _bucket_sizes(batches.examples),
-    }
+    return (
+        task,
+        state,
+        {
+            "steps": runner.iter,
+            "lr": float(optimizer.defaults["lr"]),
+            "lr_scale": optimization.lr_scale,
+            "effective_batch_size": optimization.batch_size,
+            "optimizer": type(optimizer).__name__,
+            "backend": max(used, key=used.__getitem__, default=None),
+            "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
+            "frozen_parameters": sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
+            "state_bytes": state_bytes(optimizer),
+            "buckets": _bucket_sizes(batches.examples),
+        },
+    )
 
 
 def build_state(transformer: Transformer, optimization: Optimization) -> TrainingState:

@@ -37,6 +37,7 @@ def value_of(path, key, text):
         ("data.default_caption", "1984 # a poster", "1984 # a poster"),
         ("data.default_caption", '"Love" #1 poster', '"Love" #1 poster'),
         ("data.default_caption", "['a', 'b']", ["a", "b"]),
+        ("data.default_caption", "[a cat, a dog]", ["a cat", "a dog"]),
         ("data.caption_extension", ".001", ".001"),
         ("work_dir", "1_000", "1_000"),
         ("variant", "16", "16"),
@@ -75,6 +76,30 @@ def test_in_a_runner_config_the_old_value_tells(key, text, expected, tmp_path):
     model = dict(root="data", classes=["dog"], eps="1e-6")
     (tmp_path / "c.json").write_text(json.dumps(dict(model=model, optim_wrapper=dict(loss_scale="dynamic"))))
     assert repr(value_of(tmp_path / "c.json", key, text)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [("yaml", text) for text in ("007", "1.10", "1e3", "0x1F", "1_000", "no", "On", ".inf")]
+    + [("json", text) for text in ("1.10", "1e3", "0x1F")],
+)
+def test_a_file_keeps_text_as_it_was_typed(suffix, text, tmp_path):
+    def read(template):
+        (tmp_path / f"base.{suffix}").write_text(template.replace("X", text))
+        (tmp_path / "c.py").write_text(f"_base_ = 'base.{suffix}'\nload_from = _base_.n")
+        return read_config(tmp_path / "c.py", {}, text_type_of)
+
+    ours = read(
+        '{"n": X, "train": {"work_dir": X}, "data": {"root": X, "default_caption": [X]}, "freeze": [X]}'
+    )
+    assert [ours.load_from, ours.work_dir, ours.data.root, *ours.data.default_caption, *ours["freeze"]] == [
+        text
+    ] * 5
+    theirs = read(
+        '{"n": X, "work_dir": X, "train_dataloader": {"dataset": {"data_root": X, "drop_path": X}}}'
+    )
+    assert [theirs.load_from, theirs.work_dir, theirs.train_dataloader.dataset.data_root] == [text] * 3
+    assert {type(ours.n), type(theirs.train_dataloader.dataset.drop_path)} <= {int, float, bool}
 
 
 def test_a_date_in_yaml_is_no_number(tmp_path):

@@ -51,7 +51,6 @@ def write(tmp_path):
         ("utf-8", "\r"),
         ("utf-8-sig", "\r\n"),
         ("utf-16", "\r\n"),
-        ("utf-16-be", "\n"),
         ("utf-32", "\n"),
     ],
 )
@@ -83,13 +82,16 @@ def test_other_forms_mean_the_same(write, name, text):
     assert read_config(write(name, text)).to_dict() == MEANT
 
 
-def test_a_windows_code_page(write, caplog):
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert read_config(write("c.yaml", YAML, "cp1252")).to_dict() == MEANT
-    assert caplog.text.count("Windows-1252") == 1
+def test_a_code_page_is_read_only_if_it_is_named(write):
+    for name, encoding in [*((name, "cp1252") for name in FORMATS), ("c.yaml", "utf-16-be")]:
+        with pytest.raises(ConfigError, match=f"{name} is not utf-8.*# coding:"):
+            read_config(write(name, FORMATS[name], encoding))
+    write("base.yaml", f"# -*- coding: cp1252 -*-\n{YAML}", "cp1252")
+    assert read_config(write("c.py", "_base_ = 'base.yaml'")).to_dict() == MEANT
     assert read_config(write("c.py", "# coding: gbk\nname = '学习率'", "gbk")).name == "学习率"
     assert read_config(write("c.py", "# 配置\n# coding: gbk 编码\nname = '学习率'", "gbk")).name == "学习率"
-    assert read_config(write("c.py", "# coding: latin-1\nname = 'é'", "utf-8")).name == "é"
+    with pytest.raises(ConfigError, match="reads as UTF-8 too"):
+        read_config(write("c.py", "# coding: latin-1\nname = 'é'", "utf-8"))
     with pytest.raises(ConfigError, match="unknown encoding: klingon"):
         read_config(write("c.py", "# coding: klingon\nname = 'é'", "cp1252"))
 
@@ -196,6 +198,7 @@ MISTAKES = [
     ("c.py", "_base_ = 'gone.py'", r"c\.py: .*gone\.py does not exist"),
     ("c.py", "_base_ = 'c.py'", "goes in a circle"),
     ("c.py", "_base_ = 'mmdet::a/x.py'", "mmdet, which is not installed"),
+    ("c.py", "data = dict(root=2024_05_01)", "line 1: root is a path, so put 2024_05_01 in quotes"),
     ("c.toml", "a = 1", "must end in .py, .yaml"),
     (
         "c.yaml",

@@ -11,6 +11,7 @@ from support import tiny_pipelines
 from support.recipes import RECIPES, quick, task_of
 from support.training import refusal, train
 
+from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.data.buckets import bucket_shapes, nearest_bucket
 
@@ -119,15 +120,15 @@ def test_flips_and_captions_are_drawn_anew_each_epoch(pipelines, tmp_path):
         assert 70 < sum(torch.equal(drawn, text) for drawn in texts) < 130
 
 
-def test_kohyas_repeats_are_opt_in_and_spare_held_out_pictures(pipelines, tmp_path):
+def test_kohyas_repeats_need_a_choice_and_spare_held_out_pictures(pipelines, tmp_path):
     root = tmp_path / "kohya"
     for name in ("3_sks dog", "1_dog", "5_held out"):
         write_noise(root / name, [(32, 32)])
     options = {"data.validation_root": root / "5_held out"}
-    with pytest.warns(UserWarning, match="3_sks dog 3 times.*folder_repeats"):
-        assert task_of("sana", pipelines["sana"], root, tmp_path, **options)[1].examples().buckets == {
-            "32x32": [0, 1]
-        }
+    with pytest.raises(ConfigError, match=r"3_sks dog 3 times.*folder_repeats"):
+        task_of("sana", pipelines["sana"], root, tmp_path, **options)[1].examples()
+    once = task_of("sana", pipelines["sana"], root, tmp_path, **options, **{"data.folder_repeats": False})[1]
+    assert once.examples().buckets == {"32x32": [0, 1]}
     examples = task_of("sana", pipelines["sana"], root, tmp_path, **options, **{"data.folder_repeats": True})[
         1
     ].examples()

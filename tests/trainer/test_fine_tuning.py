@@ -111,15 +111,19 @@ def test_each_key_of_the_noise_levels_reaches_the_loss(digits, pipelines, photos
     assert losses[1] == pytest.approx(losses[0], rel=1e-4) and losses[2] != pytest.approx(losses[0], rel=1e-4)
 
 
-def test_pixart_delta_and_a_shift_for_pixart_get_warnings(photos, tmp_path):
+@pytest.mark.parametrize("name", ["delta", "PixArt-Alpha-DMD-XL-2-512x512"])
+def test_a_distilled_model_is_refused(name, photos, tmp_path, capsys):
     pipeline = tiny_pipelines.pixart()
-    pipeline.scheduler = diffusers.LCMScheduler()
-    pipeline.save_pretrained(tmp_path / "delta")
-    with pytest.warns(UserWarning) as caught:
-        train(tmp_path / "run", quick(tmp_path / "delta", photos, flow_shift=3), cfg=RECIPES["pixart"])
-    said = [str(warning.message) for warning in caught]
-    assert sum("LCMScheduler" in line and "distillation" in line for line in said) == 1
-    assert sum("flow_shift" in line and "do nothing" in line for line in said) == 1
+    if name == "delta":
+        pipeline.scheduler = diffusers.LCMScheduler()
+    pipeline.save_pretrained(tmp_path / name)
+    message = refusal(capsys, tmp_path / "run", quick(tmp_path / name, photos), cfg=RECIPES["pixart"])
+    assert "distillation" in message and not (tmp_path / "run").exists()
+
+
+def test_a_shift_for_pixart_gets_a_warning(pipelines, photos, tmp_path):
+    with pytest.warns(UserWarning, match="flow_shift.*do nothing"):
+        task_of("pixart", pipelines["pixart"], photos, tmp_path, flow_shift=3)[1].objective()
 
 
 @both
@@ -224,7 +228,7 @@ def test_only_what_changed_is_encoded_again(pipelines, photos, tmp_path):
 
 
 def test_a_transform_pipeline_as_yaml_gives_it(pipelines, photos, tmp_path):
-    steps = [dict(type="Resize", scale=[48, 16]), dict(type="RandomFlip", prob="5e-1")]
+    steps = [dict(type="Resize", scale=[48, 16]), dict(type="Pad", size_divisor="8")]
     tasks = [
         task_of("pixart", pipelines["pixart"], photos, tmp_path / name, **{"data.pipeline": steps})[1]
         for name in "ab"
@@ -248,6 +252,9 @@ def test_a_transform_pipeline_as_yaml_gives_it(pipelines, photos, tmp_path):
         ({"data.pipeline": [dict(type="Resize", scale=12)]}, ["camera.png", "multiples of 8"]),
         ({"data.pipeline": [dict(type="Normalize", mean=[0.0] * 3, std=[1.0] * 3)]}, ["uint8"]),
         ({"data.pipeline": [dict(type="Pad", size_divisor=8)]}, ["one size"]),
+        ({"data.pipeline": [dict(type="RandomFlip", prob="5e-1")]}, ["random transform", "random_flip"]),
+        ({"data.caption_encoding": "klingon"}, ["data.caption_encoding", "unknown"]),
+        ({"data.caption_suffixes": "_VILA"}, ["data.caption_suffixes", "_VILA.json"]),
     ],
 )
 def test_a_bad_setting_is_named(options, words, pipelines, photos, tmp_path, capsys):

@@ -3,17 +3,17 @@
 import cProfile
 import json
 import pstats
+import struct
 import tracemalloc
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from support.faults import capped
 from support.manual import example
 
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.trainer.data.caption_tables import read_table
 from mmopt_plugin.trainer.data.image_decoding import fault_of, load_image
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
 from mmopt_plugin.trainer.data.settings import CaptionRules
@@ -78,7 +78,6 @@ TABLES = {
     "excel-utf8": ("metadata.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
     "excel-mac": ("metadata.csv", CSV.replace("\n", "\r").encode()),
     "excel-unicode-text": ("metadata.csv", TABS.encode("utf-16")),
-    "utf16-without-mark": ("metadata.csv", CSV.encode("utf-16-le")),
     "semicolons": ("Metadata.CSV", SEMICOLONS.encode()),
     "sep-line": ("metadata.csv", f"sep=;\n{SEMICOLONS}".encode()),
     "tabs": ("metadata.tsv", TABS.encode()),
@@ -107,36 +106,44 @@ def test_every_form_of_a_table_gives_the_same_captions(folder, name, content):
     assert captions_in(folder) == CAPTIONS
 
 
-def test_excels_windows_encoding_is_read_with_a_warning(folder):
-    (folder / "metadata.csv").write_bytes(SEMICOLONS.encode("cp1252"))
-    with pytest.warns(UserWarning, match="metadata.csv is not UTF-8"):
-        assert captions_in(folder) == CAPTIONS
+CAPTION_FILES = {
+    "a.txt": "X",
+    "metadata.csv": "file_name,text\na.png,X",
+    "metadata.jsonl": '{"file_name": "a.png", "text": "X"}',
+    "meta_cap.json": '{"a": {"caption": "X"}}',
+    "a.json": '{"prompt": "X"}',
+}
 
 
-@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", CAPTION_FILES)
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("gbk", "一只睡觉的猫"), ("cp1252", "café"), ("utf-16-le", "a")]
+)
+def test_an_encoding_without_a_mark_is_read_only_if_it_is_named(tmp_path, name, encoding, text):
+    write_image(tmp_path / "a.png")
+    (tmp_path / name).write_bytes(CAPTION_FILES[name].replace("X", text).encode(encoding))
+    with pytest.raises(ConfigError, match=rf"{name} is not utf-8.*data\.caption_encoding"):
+        scan_image_folder(tmp_path)
+    assert all_captions(tmp_path, caption_encoding=encoding) == {"a.png": (text,)}
+
+
+def test_a_named_encoding_garbles_no_unicode(tmp_path):
+    write_image(tmp_path / "a.png")
+    for encoding in ("gbk", "utf-8-sig", "utf-16"):  # in GBK, these three characters are valid UTF-8
+        (tmp_path / "a.txt").write_bytes("一只猫".encode(encoding))
+        assert all_captions(tmp_path, caption_encoding="gbk") == {"a.png": ("一只猫",)}
+    (tmp_path / "a.txt").write_bytes("小猫".encode())
+    with pytest.raises(ConfigError, match="reads as UTF-8 too"):
+        all_captions(tmp_path, caption_encoding="gbk")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_captions_too_short_to_show_a_language(tmp_path, encoding):
     captions = ["ab", "café", "½ cup ½ cup", "×2 ¿qué?", "25°C «oui» ©2020", "Þór £5", "°C", "© 2020"]
-    if encoding not in ("utf-16-le", "utf-16-be"):  # which are known only by a first character from Latin-1
-        captions.append("œuvre — £5")
     for i, caption in enumerate(captions):
         write_image(tmp_path / f"{i}.png")
         (tmp_path / f"{i}.txt").write_bytes(caption.encode(encoding))
     assert list(captions_in(tmp_path).values()) == captions
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CSV.encode() + "a.png,été".encode("cp1252"),
-        "file_name,text\na.png,一只睡觉的猫\n".encode("gbk"),
-    ],
-    ids=["two encodings", "gbk"],
-)
-def test_another_code_page_is_never_read_in_silence(tmp_path, content):
-    (tmp_path / "metadata.csv").write_bytes(content)
-    with pytest.warns(UserWarning, match="reading it as Windows-1252. If that is wrong, save it as UTF-8"):
-        list(read_table(tmp_path / "metadata.csv"))
 
 
 def test_a_quote_before_a_separator_inside_a_caption_is_kept(folder):
@@ -254,6 +261,18 @@ def test_every_orientation_is_pillows(tmp_path, orientation):
     np.testing.assert_array_equal(load_image(tmp_path / "a.png"), expected)
 
 
+def test_an_rgb_pictures_colour_profile_is_used(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red, blue = (profile.index(tag) + 4 for tag in (b"rXYZ", b"bXYZ"))
+    swapped = bytearray(profile)  # a colour space whose first primary is blue
+    for tag, other in ((red, blue), (blue, red)):
+        struct.pack_into("4s", swapped, tag, profile[other : other + 4])
+    for icc, colour in ((bytes(swapped), [0, 0, 255]), (b"broken", [255, 0, 0])):
+        for mode in ("RGB", "RGBA"):
+            Image.new(mode, (2, 2), "red").save(tmp_path / "a.png", icc_profile=icc)
+            assert load_image(tmp_path / "a.png")[0, 0].tolist() == colour
+
+
 def test_a_png_with_an_editors_history(tmp_path):
     chunks = PngImagePlugin.PngInfo()
     chunks.add_itxt("XML:com.adobe.xmp", "<rdf:li>xmp.did:0</rdf:li>" * 100_000, zip=True)
@@ -338,9 +357,13 @@ def test_a_folder_as_kohya_leaves_it(tmp_path):
 def test_a_folder_as_onetrainer_leaves_it(tmp_path):
     for name in ("a red cat.png", "a red cat-masklabel.png", "a red cat-condlabel.png"):
         write_image(tmp_path / name)
-    with pytest.warns(UserWarning, match="OneTrainer label"):
-        assert all_captions(tmp_path, captions_from_names=True) == {"a red cat.png": ("a red cat",)}
-        assert all_captions(tmp_path, default_caption="sks") == {"a red cat.png": ("sks",)}
+    with pytest.raises(ConfigError, match=r"OneTrainer label.*ignore_masks"):
+        all_captions(tmp_path, default_caption="sks")
+    for rule, caption in [
+        (dict(captions_from_names=True), "a red cat"),
+        (dict(default_caption="sks"), "sks"),
+    ]:
+        assert all_captions(tmp_path, ignore_masks=True, **rule) == {"a red cat.png": (caption,)}
 
 
 def test_a_folder_as_sana_leaves_it(tmp_path):
@@ -425,18 +448,13 @@ def test_a_table_takes_little_more_memory_than_its_text(tmp_path, name, start, r
     assert peak < 3 * size + 200_000  # the first faults are kept
 
 
-def test_many_faults_and_many_odd_encodings_get_a_short_message(tmp_path):
+def test_many_faults_get_a_short_message(tmp_path):
     write_image(tmp_path / "0.png")
     for index in range(1, 1000):
         (tmp_path / f"{index}.png").write_bytes((tmp_path / "0.png").read_bytes())
     with pytest.raises(ConfigError, match="and 980 more") as caught:
         scan_image_folder(tmp_path)
     assert len(str(caught.value).splitlines()) < 25
-    for index in range(3):
-        (tmp_path / f"{index}.txt").write_bytes("café".encode("cp1252"))
-    with pytest.warns(UserWarning, match=r"0\.txt \(like 2 more\) is not UTF-8") as warnings:
-        assert all_captions(tmp_path, default_caption="a")["2.png"] == ("café",)
-    assert len(warnings) == 1
 
 
 @pytest.mark.parametrize(

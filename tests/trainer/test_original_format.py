@@ -22,6 +22,7 @@ from support.optimizer_cases import DATA
 from support.recipes import LORA_RECIPES, PIPELINES, RECIPES, both, quick, task_of
 from support.training import arguments, checkpoint, exported, refusal, train
 
+from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.cli import main
 
 PIXART = dict(attention_head_dim=8, cross_attention_dim=24, interpolation_scale=2)
@@ -32,7 +33,6 @@ MODELS = {
     "pixart-alpha": dict(PIXART, use_additional_conditions=True),
     "pixart-sigma": PIXART,
 }
-pytestmark = pytest.mark.filterwarnings("error:.*other position embeddings")
 
 
 def kind_of(model):
@@ -188,9 +188,25 @@ def test_a_pipeline_without_a_transformer_takes_a_folder_or_a_file(recorded, sta
     assert (tmp_path / "run/samples.png").exists()
 
 
-def test_a_checkpoint_of_another_resolution_gets_a_warning(recorded, start_of):
-    with pytest.warns(UserWarning, match="sana-2k.pth was trained with other position embeddings"):
-        start_of("sana", recorded / "sana-2k.pth")
+def test_a_checkpoint_of_another_resolution_needs_image_size(recorded, photos, tmp_path, capsys):
+    options = quick(recorded / "sana", photos, load_transformer_from=recorded / "sana-2k.pth", max_steps=1)
+    message = refusal(capsys, tmp_path / "run", options, cfg=RECIPES["sana"])
+    assert "sana-2k.pth was trained with other position embeddings" in message
+    assert train(tmp_path / "run", options | dict(image_size=32), cfg=RECIPES["sana"])["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "weight", "cause"),
+    [
+        ("pixart-sigma", "blocks.1.attn.sr.weight", "with KV compression."),
+        ("pixart-sigma", "blocks.0.attn.q_norm.bias", "with PixArt's qk_norm."),
+        ("sana", "blocks.0.attn.q_norm.weight", "with only one of qk_norm and cross_norm."),
+    ],
+)
+def test_a_variant_that_diffusers_lacks_is_named(model, weight, cause, recorded, start_of, tmp_path):
+    torch.save(load(recorded / f"{model}.pth")["state_dict"] | {weight: torch.ones(1)}, tmp_path / "x.pth")
+    with pytest.raises(ConfigError, match=cause):
+        start_of(model, tmp_path / "x.pth")
 
 
 def saved(content):

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -22,8 +21,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.data.split import Split
 
 _ORDER, _NOISE, _VARIATION, _VALIDATION = range(4)  # independent random streams of one seed
 _VALIDATION_LEVELS = 4
@@ -43,6 +42,10 @@ class Examples(Protocol):
     @property
     def held_out(self) -> Sequence[int]:
         """The examples that are in no bucket."""
+
+    @property
+    def split(self) -> Split:
+        """What this run and those before it have trained on and held out."""
 
     def noise_seed(self, index: int) -> int:
         """Of a held-out example. It stays the same when other examples come and go."""
@@ -85,17 +88,6 @@ def pad_texts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def effective_batch_size(config: TrainConfig, world_size: int) -> int:
     return config.train_batch_size * world_size * config.gradient_accumulation_steps
-
-
-def held_out_share(names: Sequence[str], share: float) -> set[int]:
-    """Chosen by name, so that runs with other seeds, or a few more pictures, hold out much the same."""
-    if not share:
-        return set()
-    if len(names) < 2:
-        raise ConfigError("data.validation_share: the folder has one picture, so none can be held out.")
-    count = min(max(round(share * len(names)), 1), len(names) - 1)
-    digests = [hashlib.sha256(name.encode(errors="replace")).digest() for name in names]
-    return set(sorted(range(len(names)), key=digests.__getitem__)[:count])
 
 
 def validation_batch(examples: Examples, index: int, seed: int) -> Batch:

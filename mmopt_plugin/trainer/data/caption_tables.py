@@ -15,6 +15,7 @@ from typing import Any
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.text_encoding import read_text
+from mmopt_plugin.trainer.data.settings import ENCODING_KEY
 
 TABLE_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
@@ -36,9 +37,9 @@ class Row:
     text: str
 
 
-def read_table(path: Path) -> Iterator[Row]:
+def read_table(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """One row at a time, since all together take many times the file's size."""
-    text = read_text(path, limits.TABLE_SIZE)
+    text = read_text(path, limits.TABLE_SIZE, encoding, ENCODING_KEY)
     try:
         yield from _jsonl_rows(text) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text)
     except ConfigError as error:

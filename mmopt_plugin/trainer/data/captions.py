@@ -17,7 +17,7 @@ from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, Row, read_table
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.image_decoding import IMAGE_SUFFIXES
-from mmopt_plugin.trainer.data.settings import CaptionRules
+from mmopt_plugin.trainer.data.settings import ENCODING_KEY, CaptionRules
 
 # Terminal colour codes and padding, which a captioning script's output may hold. JSON can spell half a
 # character, which no tokenizer takes.
@@ -31,8 +31,8 @@ class Captions:
     def __init__(self, files: Files, rules: CaptionRules, faults: list[str]) -> None:
         self._files = files
         self._rules = rules
-        self._listed = _listed_captions(files, faults)
-        self.guessed_encodings: dict[Path, str] = {}
+        self._encoding = rules.caption_encoding
+        self._listed = _listed_captions(files, self._encoding, faults)
         self.named_by_folder: list[Path] = []
 
     def of(self, image: Path) -> tuple[str, ...]:
@@ -42,7 +42,7 @@ class Captions:
         captions = {"join": [" ".join(lines)], "first": lines[:1], "random": lines}[rule]
         for suffix in self._rules.caption_suffixes:
             if path := self._files.find(image.parent, f"{image.stem}{suffix}.json"):
-                captions += map(_tidy, other_layouts.sana_alternatives(path, image.stem))
+                captions += map(_tidy, other_layouts.sana_alternatives(path, image.stem, self._encoding))
         if not (captions := [caption for caption in captions if caption]):
             raise ConfigError("its caption is empty")
         limits.CELL_LENGTH.check(max(map(len, captions)), "its caption")
@@ -55,7 +55,7 @@ class Captions:
         extensions = [rules.caption_extension] if rules.caption_extension else [".txt", ".caption"]
         for name in (start + extension for extension in extensions for start in (image.name, image.stem)):
             if path := self._files.find(image.parent, name):
-                text = read_text(path, limits.CAPTION_FILE_SIZE, self.guessed_encodings)
+                text = read_text(path, limits.CAPTION_FILE_SIZE, self._encoding, ENCODING_KEY)
                 if text := text if _tidy(text) else rules.default_caption or "":
                     return text
                 raise ConfigError(f"its caption, {path.name}, is empty")
@@ -76,7 +76,7 @@ class Captions:
 
     def _json_caption(self, image: Path) -> str:
         path = self._files.find(image.parent, f"{image.stem}.json")
-        if path and (text := other_layouts.sana_prompt(path)):
+        if path and (text := other_layouts.sana_prompt(path, self._encoding)):
             return text
         captions, fault = self._in_other_lists
         if fault:
@@ -89,17 +89,18 @@ class Captions:
     def _in_other_lists(self) -> tuple[dict[Path, dict[str, str]], str]:
         """Each picture's captions with their files, or a fault. Read only if a picture has no other."""
         found: dict[Path, dict[str, str]] = defaultdict(dict)
+        lists = (entries(self._files, self._encoding) for entries in (_kohya_entries, _pixart_entries))
         try:
-            for image, text, source in chain(_kohya_entries(self._files), _pixart_entries(self._files)):
+            for image, text, source in chain(*lists):
                 found[image][text] = source
         except ConfigError as error:
             return {}, str(error)
         return found, ""
 
 
-def _kohya_entries(files: Files) -> Iterator[tuple[Path, str, str]]:
+def _kohya_entries(files: Files, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
     for path in filter(other_layouts.is_kohya_metadata, files.paths):
-        for name, text in other_layouts.kohya_captions(path).items():
+        for name, text in other_layouts.kohya_captions(path, encoding).items():
             images = files.images_called(name)
             images = files.under(path.parent, images) or images
             if len({image.parent for image in images}) > 1:
@@ -107,9 +108,9 @@ def _kohya_entries(files: Files) -> Iterator[tuple[Path, str, str]]:
             yield from ((image, text, files.name_of(path)) for image in images)
 
 
-def _pixart_entries(files: Files) -> Iterator[tuple[Path, str, str]]:
+def _pixart_entries(files: Files, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
     for path, folder in other_layouts.pixart_lists(files.root, files.paths):
-        for row in read_table(path):
+        for row in read_table(path, encoding):
             if (image := _picture_of(row, folder, files)) and (text := row.text.strip()):
                 yield image, text, path.name
 
@@ -119,11 +120,11 @@ def _picture_of(row: Row, folder: Path, files: Files) -> Path | None:
     return path if path and path.suffix.lower() in IMAGE_SUFFIXES else None
 
 
-def _listed_captions(files: Files, faults: list[str]) -> dict[Path, str]:
+def _listed_captions(files: Files, encoding: str | None, faults: list[str]) -> dict[Path, str]:
     captions: dict[Path, str] = {}
     sources: dict[Path, str] = {}
     for table in (path for path in files.paths if path.name.lower() in TABLE_NAMES):
-        for row in read_table(table):
+        for row in read_table(table, encoding):
             source = f"{files.name_of(table)}, line {row.line}"
             try:
                 if not (path := _picture_of(row, table.parent, files)):

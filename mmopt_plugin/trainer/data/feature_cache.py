@@ -54,6 +54,15 @@ class FeatureCache:
             self._index_is_stale = True
         return self._known_files[os.path.abspath(path)].rpartition(" ")[2]
 
+    def marks_of_file(self, path: Path) -> tuple[str, str]:
+        """Return hashes of its content and of its path. Unlike its key, they depend on no setting."""
+        entry = f"content of {os.path.abspath(path)}"
+        stamp, _, content = self._known_files.get(entry, "").rpartition(" ")
+        if not stamp or stamp != _stamp(path):
+            stamp, content = _stamp(path), _short_hash(path.read_bytes())
+            self._known_files[entry], self._index_is_stale = f"{stamp} {content}", True
+        return content, _short_hash(os.fsencode(os.path.abspath(path)))
+
     def fill(
         self, sources: Mapping[str, Source], load_encoder: Callable[[], Callable[[Source], Tensor]]
     ) -> None:
@@ -129,6 +138,16 @@ class FeatureCache:
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
+
+
+def encoded_files(folder: Path) -> set[Path]:
+    """Return the files that any run has encoded into this folder."""
+    names = (name for index in folder.glob("*.json") for name in _read_index(index))
+    return {Path(name) for name in names if os.path.isabs(name)}
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _write_whole(path: Path, content: bytes) -> None:

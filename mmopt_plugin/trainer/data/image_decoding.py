@@ -117,7 +117,10 @@ def _to_rgb(image: Image.Image, white: float) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_8_bits(image, white)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = _from_cmyk(profile).apply(image)
+        image = _to_srgb(profile, "CMYK", "RGB").apply(image)
+    elif image.mode in ("RGB", "RGBA") and (profile := image.info.get("icc_profile")):
+        with contextlib.suppress(ImageCms.PyCMSError):  # a viewer takes a broken profile for sRGB too
+            _to_srgb(profile, image.mode, image.mode).apply_in_place(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
     paper = Image.new("RGBA", image.size, "white")
@@ -125,8 +128,8 @@ def _to_rgb(image: Image.Image, white: float) -> Image.Image:
 
 
 @functools.lru_cache(maxsize=1)  # for all strips of a picture
-def _from_cmyk(profile: bytes) -> ImageCms.ImageCmsTransform:
-    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
+def _to_srgb(profile: bytes, mode: str, new_mode: str) -> ImageCms.ImageCmsTransform:
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, new_mode)
 
 
 def _to_8_bits(image: Image.Image, white: float) -> Image.Image:

@@ -44,15 +44,17 @@ def scan_image_folder(
         raise ConfigError(f"{key}: {root} {'is not a folder' if root.exists() else 'does not exist'}.")
     files = Files(root)
     faults: list[str] = []
-    images = _pictures_to_learn(files, faults)
+    images = _pictures_to_learn(files, rules, faults)
     if not images and not faults:
         hint = " Unpack its .tar files." if any(path.suffix == ".tar" for path in files.paths) else ""
         if (root.absolute().parent / "InternImgs").is_dir() and root.name.startswith("InternData"):
             hint = " Name the folder above it, which holds InternImgs too."
         raise ConfigError(f"{key}: there are no images in {root} or its subfolders.{hint}")
     for suffix in rules.caption_suffixes:
-        if not any(path.name.endswith(f"{suffix}.json") for path in files.paths):
-            warn(f"data.caption_suffixes: no file in {root} ends in {suffix}.json.")
+        if key == "data.root" and not any(
+            p.name.lower().endswith(f"{suffix.lower()}.json") for p in files.paths
+        ):
+            raise ConfigError(f"data.caption_suffixes: no file in {root} ends in {suffix}.json.")
 
     captions, found = Captions(files, rules, faults), []
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -68,21 +70,21 @@ def scan_image_folder(
         has_none = not found and any("no caption" in fault or "is empty" in fault for fault in faults)
         hints = _why_no_captions(files) if has_none else []
         raise ConfigError(f"{key}: fix these in {root}:{listing(faults)}{listing(hints)}")
-    if guessed := captions.guessed_encodings:
-        encodings = " or ".join(sorted(set(guessed.values())))
-        warn(f"{_some(list(guessed))} is not UTF-8; reading it as {encodings}. If wrong, save it as UTF-8.")
     if captions.named_by_folder:
         warn(f"{_some(captions.named_by_folder)} has no caption, and gets its folder's name, as in kohya.")
     return found
 
 
-def _pictures_to_learn(files: Files, faults: list[str]) -> list[Path]:
+def _pictures_to_learn(files: Files, rules: CaptionRules, faults: list[str]) -> list[Path]:
     images = [path for path in files.images if not other_layouts.is_onetrainer_label(path)]
-    if labels := list(filter(other_layouts.is_onetrainer_label, files.images)):
-        warn(f"{_some(labels)} is a OneTrainer label, and is not used: the loss covers whole pictures.")
+    if not rules.ignore_masks and (labels := list(filter(other_layouts.is_onetrainer_label, files.images))):
+        raise ConfigError(
+            f"{_some(labels)} is a OneTrainer label, but there is no masked loss here, so the model would "
+            "learn what a mask hides. To train on the whole pictures, set data.ignore_masks=True."
+        )
     unlisted: dict[Path, Path] = {}  # with the index that should list each
     for index in (path for path in files.paths if path.name == other_layouts.SANA_INDEX):
-        if (names := other_layouts.sana_names(index)) is None:
+        if (names := other_layouts.sana_names(index, rules.caption_encoding)) is None:
             continue
         listed: set[Path] = set()
         for name in dict.fromkeys(names):

@@ -12,6 +12,7 @@ from typing import Any
 from mmopt_plugin.config import limits
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.text_encoding import read_text
+from mmopt_plugin.trainer.data.settings import ENCODING_KEY
 
 SANA_INDEX = "meta_data.json"
 _PIXART_LISTS = ("InternData*/data_info*.json", "InternData*/partition/data_info*.json")  # Σ's and α's
@@ -34,10 +35,10 @@ def is_kohya_metadata(path: Path) -> bool:
     return path.name != SANA_INDEX and re.fullmatch(r"meta(_.+|data)\.json", path.name.lower()) is not None
 
 
-def kohya_captions(path: Path) -> dict[str, str]:
+def kohya_captions(path: Path, encoding: str | None) -> dict[str, str]:
     """Each picture's path or stem, with its caption. The tags follow each of the caption's lines."""
     captions = {}
-    for name, entry in _read_object(path).items():
+    for name, entry in _read_object(path, encoding).items():
         if isinstance(entry, dict):
             lines, tags = _texts([entry.get("caption")]), _texts([entry.get("tags")])
             lines = [line for text in lines for line in text.splitlines() if line.strip()]
@@ -56,26 +57,26 @@ def pixart_lists(root: Path, paths: Iterable[Path]) -> Iterator[tuple[Path, Path
             yield path, path.parents[pattern.count("/")] / "InternImgs"
 
 
-def sana_names(index: Path) -> list[str] | None:
+def sana_names(index: Path, encoding: str | None) -> list[str] | None:
     """The pictures that the index lists, with or without a suffix. None if it is another tool's file."""
     try:
-        names = _read_object(index).get("img_names")
+        names = _read_object(index, encoding).get("img_names")
     except ConfigError:
-        if b"img_names" in index.read_bytes():
+        if b"img_names" in index.read_bytes().replace(b"\0", b""):
             raise
         return None
     return _texts(names) if isinstance(names, list) else None
 
 
-def sana_prompt(path: Path) -> str:
+def sana_prompt(path: Path, encoding: str | None) -> str:
     """The caption in ``cat.json``, as an unpacked WebDataset shard has it."""
-    record = _read_object(path)
+    record = _read_object(path, encoding)
     return next(iter(_texts(record.get(key) for key in ("prompt", "caption", "text"))), "")
 
 
-def sana_alternatives(path: Path, stem: str) -> list[str]:
+def sana_alternatives(path: Path, stem: str, encoding: str | None) -> list[str]:
     """The captions in a file such as ``cat_VILA1-5-13B.json``."""
-    entry = _read_object(path).get(stem)
+    entry = _read_object(path, encoding).get(stem)
     if not (captions := _texts(entry.values()) if isinstance(entry, dict) else []):
         raise ConfigError(f'{path.name} has no caption of the form {{"{stem}": {{"a name": "a caption"}}}}')
     return captions
@@ -85,9 +86,10 @@ def _texts(values: Iterable[Any]) -> list[str]:
     return [value.strip() for value in values if isinstance(value, str) and value.strip()]
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_object(path: Path, encoding: str | None) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path, limits.TABLE_SIZE), strict=False, parse_int=str)
+        text = read_text(path, limits.TABLE_SIZE, encoding, ENCODING_KEY)
+        content = json.loads(text, strict=False, parse_int=str)
     except RecursionError as error:
         raise limits.NESTING.error(str(path)) from error
     except json.JSONDecodeError as error:

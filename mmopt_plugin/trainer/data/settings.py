@@ -11,6 +11,8 @@ from typing import Annotated, Any
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.values import as_bool, as_choice, as_float, as_path, as_text, as_texts
 
+ENCODING_KEY = "data.caption_encoding"
+
 
 def _share(key: str, value: Any) -> float:
     if not 0 <= (share := as_float(key, value)) < 1:
@@ -18,7 +20,7 @@ def _share(key: str, value: Any) -> float:
     return share
 
 
-_Share = Annotated[float, _share]
+_Share = Annotated[float | None, _share]  # None holds out only what an earlier run did
 
 
 def _path(key: str, value: Any) -> Path:
@@ -29,28 +31,40 @@ def _extension(key: str, value: Any) -> str:
     return f".{as_text(key, value).strip().lstrip('.')}"
 
 
+def _encoding(key: str, value: Any) -> str:
+    try:
+        "".encode(name := as_text(key, value).strip())
+    except (LookupError, UnicodeError) as error:
+        raise ConfigError(
+            f"{key}: unknown encoding {value!r}. Examples are gbk, cp932 and cp1252."
+        ) from error
+    return name
+
+
 def _lines(key: str, value: Any) -> str:
     return "\n".join(as_texts(key, value))
 
 
 @dataclasses.dataclass(frozen=True)
 class DigitsSettings:
-    validation_share: _Share = 0.0
+    validation_share: _Share = None
 
     @property
     def holds_out(self) -> bool:
-        return self.validation_share > 0
+        return bool(self.validation_share)
 
 
 @dataclasses.dataclass(frozen=True)
 class CaptionRules:
-    """The keys of an ``ImageFolder`` that are about captions."""
+    """The keys of an ``ImageFolder`` that say how to read the files beside the pictures."""
 
     caption_lines: Annotated[str, partial(as_choice, valid=("join", "first", "random"))] = "join"
+    caption_encoding: Annotated[str | None, _encoding] = None
     caption_extension: Annotated[str | None, _extension] = None
     caption_suffixes: Annotated[Sequence[str], as_texts] = ()
     captions_from_names: Annotated[bool, as_bool] = False
     default_caption: Annotated[str | None, _lines] = None
+    ignore_masks: Annotated[bool, as_bool] = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,9 +74,9 @@ class FolderSettings(CaptionRules):
     pipeline: Annotated[Any, lambda _, steps: steps] = None  # mmcv's transforms, which check themselves
     aspect_buckets: Annotated[bool, as_bool] = False
     random_flip: Annotated[bool, as_bool] = False
-    # None is off too, but with a warning about folders whose names ask for repeats.
+    # None is refused where it matters, since 2_dogs may be a count or only the second folder.
     folder_repeats: Annotated[bool | None, as_bool] = None
-    validation_share: _Share = 0.0
+    validation_share: _Share = None
     validation_root: Annotated[Path | None, _path] = None
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import random
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -53,8 +54,22 @@ class ImageTransform:
         self._buckets = buckets
         self._compose = Compose([_build(step) for step in self.steps])
 
-    def __call__(self, path: Path) -> Tensor:
+    def check_is_fixed(self, path: Path) -> None:
+        """Refuse steps that draw random numbers for this picture."""
         image = load_image(path)
+        self._apply(image.copy(), path)
+        after = _next_draws()
+        set_random_seed(zlib.crc32(image.data))
+        if after != _next_draws():
+            raise ConfigError(
+                "data.pipeline has a random transform. Each picture is encoded once, so every epoch would "
+                "see the same draw. Leave it out. To mirror pictures, set data.random_flip=True."
+            )
+
+    def __call__(self, path: Path) -> Tensor:
+        return self._apply(load_image(path), path)
+
+    def _apply(self, image: np.ndarray, path: Path) -> Tensor:
         if self._square and max(image.shape[:2]) > _LONGEST_RATIO * min(image.shape[:2]):
             image = _fitted(image, (self._square, self._square))
         # A random transform gives the same picture in any order and on any process.
@@ -73,6 +88,10 @@ class ImageTransform:
         if self._buckets:
             pixels = _fitted(pixels, nearest_bucket((pixels.shape[0], pixels.shape[1]), self._buckets))
         return torch.tensor(np.ascontiguousarray(pixels)).permute(2, 0, 1) / 127.5 - 1
+
+
+def _next_draws() -> tuple[float, float, float]:
+    return random.random(), np.random.random(), torch.rand(()).item()
 
 
 def _fitted(pixels: np.ndarray, shape: Shape) -> np.ndarray:

@@ -7,8 +7,7 @@ import logging
 import math
 import re
 import uuid
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from mmopt_plugin.safety.processes import failing_together, local_device
 from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.data.batches import UpdateBatches
+from mmopt_plugin.trainer.data.split import describe_held_out
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, write_checkpoint
 from mmopt_plugin.trainer.loop.custom_hooks import check_additions
 from mmopt_plugin.trainer.loop.hooks import ScheduleHook, SeedHook
@@ -62,7 +62,9 @@ class DiffusionRunner(Runner):
         config_file: Path,
         stop: StopRequest,
         custom_hooks: Sequence[Hook] = (),
+        scheduler: Mapping[str, Any] | None = None,
     ) -> None:
+        self.scheduler = scheduler  # the pipeline's, so that an export needs only the checkpoint
         self.state = state
         self.batches = batches
         self.config_file = config_file
@@ -179,6 +181,8 @@ class DiffusionRunner(Runner):
             "samples": progress.samples,
             "buckets": progress.buckets,
             "settings": run_settings(self.batches),
+            "split": self.batches.examples.split.as_record(),
+            "scheduler": self.scheduler,
         }
         own_keys = set(checkpoint)
         for hook in self.custom_hooks:
@@ -193,7 +197,6 @@ def run_settings(batches: UpdateBatches) -> dict[str, str]:
     del settings["work_dir"]
     settings["effective batch size"] = batches.samples_per_update
     settings["number of examples"] = len(batches.examples)
-    if held_out := batches.examples.held_out:  # a held-out example's seed tells it from others
-        seeds = repr(sorted(map(batches.examples.noise_seed, held_out)))
-        settings["the held-out set"] = f"{len(held_out)} with the checksum {zlib.crc32(seeds.encode()):08x}"
+    if held_out := batches.examples.held_out:
+        settings["the held-out set"] = describe_held_out(list(map(batches.examples.noise_seed, held_out)))
     return {key: repr(value) for key, value in settings.items()}

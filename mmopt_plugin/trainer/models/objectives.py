@@ -61,10 +61,10 @@ class NoisePrediction:
 
 def with_noise_levels(objective: Objective, config: TrainConfig) -> Objective:
     """Apply the config's ``flow_shift``, ``logit_mean`` and ``logit_std``."""
+    logits = (config.logit_mean or 0.0, config.logit_std or 1.0)
     if isinstance(objective, FlowMatching):
-        shift = config.flow_shift or objective.shift
-        return FlowMatching(shift, objective.last_timestep, config.logit_mean, config.logit_std)
-    if config.flow_shift or (config.logit_mean, config.logit_std) != (0, 1):
+        return FlowMatching(config.flow_shift or objective.shift, objective.last_timestep, *logits)
+    if config.flow_shift or logits != (0, 1):
         warn("flow_shift, logit_mean and logit_std do nothing for PixArt, whose timesteps are uniform.")
     return objective
 

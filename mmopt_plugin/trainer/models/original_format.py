@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError, listing, printable
-from mmopt_plugin.log import logger, warn
+from mmopt_plugin.log import logger
 from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
 
@@ -24,6 +24,14 @@ _POSITIONS = "pos_embed"
 # Two buffers that diffusers does without, and a head that only weights a distillation's loss.
 _NOT_IN_DIFFUSERS = {EMPTY_CAPTION, _POSITIONS, "logvar_linear.weight", "logvar_linear.bias"}
 _FIRST_WEIGHT = "x_embedder.proj.weight"
+# What their classes can be built with and diffusers' cannot, by the weights that only such a model has.
+_VARIANTS = {
+    r"attn1?\.sr\.": "KV compression",
+    r"attn1?\.([qk]_norm|norm_[qk])\.bias": "PixArt's qk_norm",
+    r"(^|\.)controlnet": "a ControlNet",
+    r"^cfg_embedder\.": "Sana-Sprint's guidance embedding",
+    r"mlp\.t_conv\.": "Sana-Video's convolution over time",
+}
 # From diffusers' names to theirs. Each line applies to the result of those above it.
 _RENAMES = {
     r"^(patch|pos)_embed\.": "x_embedder.",
@@ -60,8 +68,11 @@ def to_original(transformer: Transformer, empty_caption: Tensor) -> dict[str, Te
     return fused | {name: buffer.to(transformer.dtype, copy=True) for name, buffer in buffers.items()}
 
 
-def load_original(transformer: Transformer, file: str) -> None:
-    """Give the transformer the weights in their file, in fp32. Its own may be on the meta device."""
+def load_original(transformer: Transformer, file: str) -> bool:
+    """Give the transformer the weights in their file, in fp32. Its own may be on the meta device.
+
+    Returns whether they were trained with the position embeddings that they get here.
+    """
     saved, blank = read_original(file), transformer.state_dict()
     layout, faults = _layout(blank), []
     for name, parts in layout.items():
@@ -72,6 +83,7 @@ def load_original(transformer: Transformer, file: str) -> None:
             faults.append(f"{name} is {tuple(saved[name].shape)} in the file, and {needed} in the model")
     unplaced = (name for name in saved if name not in layout and name not in _NOT_IN_DIFFUSERS)
     if faults := [*faults, *(f"{name} has no place in the model" for name in unplaced)]:
+        refuse_variants(saved, f"load_transformer_from: {file}")
         raise ConfigError(
             f"load_transformer_from: {file} does not fit the {type(transformer).__name__} of load_from. "
             f"Choose the pipeline of the same model.{listing(faults)}"
@@ -82,12 +94,26 @@ def load_original(transformer: Transformer, file: str) -> None:
         for part, rows in zip(parts, saved[name].chunk(len(parts)), strict=True)
     }
     transformer.load_state_dict(weights, assign=True)
-    if _POSITIONS in saved and not _same_positions(saved[_POSITIONS].float(), _position_table(transformer)):
-        config = transformer.config
-        warn(
-            f"{file} was trained with other position embeddings than it gets here, where sample_size is "
-            f"{config.sample_size} and interpolation_scale is {config.interpolation_scale}. Unless it is to "
-            "learn a new resolution, give load_from the pipeline of its own."
+    return _POSITIONS not in saved or _same_positions(saved[_POSITIONS].float(), _position_table(transformer))
+
+
+def refuse_variants(names: Iterable[str], source: str) -> None:
+    """Name what these weights have that no pipeline could take."""
+    text = "\n".join(names)
+    causes = [cause for pattern, cause in _VARIANTS.items() if re.search(pattern, text, re.MULTILINE)]
+    has_sanas_ffn, has_y_norm = ".inverted_conv." in text, "attention_y_norm" in text
+    if has_sanas_ffn or has_y_norm:
+        options = {
+            "another ffn_type than glumbconv": not has_sanas_ffn,
+            "y_norm=False": not has_y_norm,
+            "another attn_type than linear": ".attn.qkv.bias" in text,
+            "only one of qk_norm and cross_norm": (".attn.q_norm" in text) != (".cross_attn.q_norm" in text),
+        }
+        causes += [cause for cause, is_used in options.items() if is_used]
+    if causes:
+        raise ConfigError(
+            f"{source} is a model with {' and '.join(causes)}. The diffusers classes that train here lack "
+            "that, so no pipeline fits it. Train it with its own code: see docs/pixart-sana.md."
         )
 
 

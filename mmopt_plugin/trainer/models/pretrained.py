@@ -18,15 +18,16 @@ from mmengine.utils import digit_version
 from safetensors import SafetensorError
 
 from mmopt_plugin.config.errors import ConfigError, listing
-from mmopt_plugin.log import warn
 from mmopt_plugin.safety.out_of_memory import is_out_of_memory
 from mmopt_plugin.trainer.models.objectives import FlowMatching, NoisePrediction, Objective
+from mmopt_plugin.trainer.models.original_format import refuse_variants
 from mmopt_plugin.trainer.models.transformers import PIXART, SANA, Transformer
 
 _TRANSFORMER_OF = {"PixArtAlphaPipeline": PIXART, "PixArtSigmaPipeline": PIXART, "SanaPipeline": SANA}
 _DTYPE_ARGUMENT = "dtype" if digit_version(diffusers.__version__) >= (0, 43) else "torch_dtype"
 _MODELS = ("transformer", "vae", "text_encoder", "tokenizer")
 _DISTILLED = {"LCMScheduler", "TCDScheduler", "FlowMatchLCMScheduler"}
+_DISTILLED_NAME = re.compile(r"(?i)pixart[-_](?:alpha[-_]|sigma[-_])?(?:dmd|lcm)(?![a-z])")
 _WEIGHTS = re.compile(r"\w*model(?:-\d+-of-\d+)?(?:\.(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 
 
@@ -100,8 +101,10 @@ class PretrainedPipeline:
             )
         # diffusers only warns of these, and leaves them random or unused.
         faults = [f"{name} is missing" for name in report["missing_keys"]]
-        faults += [f"{name} has no place in the model" for name in report["unexpected_keys"]]
-        if faults and other_folder:
+        refuse_variants(report["unexpected_keys"], str(folder))
+        if other_folder:  # published pipelines hold a buffer or two that diffusers has since dropped
+            faults += [f"{name} has no place in the model" for name in report["unexpected_keys"]]
+        if faults:
             raise ConfigError(f"The weights in {folder} do not fit its config.json:{listing(sorted(faults))}")
         return transformer.float()
 
@@ -131,14 +134,24 @@ class PretrainedPipeline:
         options = {name: defaults[name].default for name in names if name in defaults}
         return options | {"max_sequence_length": max_length} if max_length else options
 
+    def scheduler_config(self) -> dict[str, Any]:
+        """Downloads no weights."""
+        if self.is_on_disk:
+            return self._read_json("scheduler/scheduler_config.json")
+        return self._from_hub(diffusers.DDPMScheduler.load_config, subfolder="scheduler")
+
+    def check_not_distilled(self, transformer: str | None) -> None:
+        """Refuse a model that draws in a few steps. Only its name tells PixArt's DMD model from others."""
+        schedulers = {*self._read_json("model_index.json").get("scheduler", ())}
+        signs = sorted(_DISTILLED & {self.scheduler_config().get("_class_name"), *schedulers})
+        if signs := signs or _DISTILLED_NAME.findall(transformer or self.name):
+            raise ConfigError(
+                f"{transformer or self.name} is distilled to draw in a few steps, as {signs[0]} shows. The "
+                "plain diffusion loss would undo that distillation. Fine-tune the model it was made from."
+            )
+
     def objective(self) -> Objective:
         config = self._read_json("scheduler/scheduler_config.json")
-        schedulers = {config.get("_class_name"), *self._read_json("model_index.json").get("scheduler", ())}
-        if distilled := _DISTILLED.intersection(schedulers):
-            warn(
-                f"{self.name} uses {min(distilled)}, so it is distilled to draw in a few steps. The plain "
-                "diffusion loss here undoes that distillation. Fine-tune the model that it was made from."
-            )
         if self.transformer_type == SANA:
             return FlowMatching(config.get(shift_key(config)) or 1.0, config.get("num_train_timesteps", 1000))
         if (prediction := config.get("prediction_type", "epsilon")) != "epsilon":

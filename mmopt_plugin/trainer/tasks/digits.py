@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.data.batches import held_out_share
 from mmopt_plugin.trainer.models.objectives import FlowMatching, Objective, with_noise_levels
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict
+from mmopt_plugin.trainer.tasks.history import History
 from mmopt_plugin.trainer.tasks.task import Samples, Sizes
 
 _CLASSES = 10
@@ -29,14 +29,22 @@ _PIPELINE_KEYS = (
 
 
 class DigitExamples:
-    def __init__(self, caption_channels: int, validation_share: float = 0.0) -> None:
+    def __init__(
+        self, caption_channels: int, validation_share: float | None = None, history: History | None = None
+    ) -> None:
         digits = load_digits()
         self.images = torch.tensor(digits.images, dtype=torch.float32).view(-1, *_SHAPE) / 8 - 1
         self.labels = digits.target.tolist()
         self.captions = torch.eye(_CLASSES, caption_channels).unsqueeze(1)
         self.empty_text = torch.zeros(1, caption_channels)
         indices = range(len(self.labels))
-        chosen = held_out_share([str(index) for index in indices], validation_share)
+        marks = {str(index): (str(index),) for index in indices}
+        earlier = (history or History()).split_of(marks, int)
+        names = earlier.choose(marks, validation_share)
+        self.split = earlier.after(
+            (marks[name] for name in marks.keys() - names), map(marks.__getitem__, names)
+        )
+        chosen = set(map(int, names))
         self.held_out = sorted(chosen)
         self.buckets = {"8x8": [index for index in indices if index not in chosen]}
 
@@ -103,8 +111,11 @@ class Digits:
     def objective(self) -> Objective:
         return with_noise_levels(FlowMatching(), self._config)
 
-    def examples(self) -> DigitExamples:
-        return DigitExamples(self._caption_channels, self._validation_share)
+    def scheduler(self, flow_shift: float | None) -> None:
+        """The digits have no pipeline."""
+
+    def examples(self, history: History | None = None) -> DigitExamples:
+        return DigitExamples(self._caption_channels, self._validation_share, history)
 
     def write_origin(self, folder: Path, base_digest: str | None) -> None:
         """The digits need no pipeline."""

@@ -53,8 +53,8 @@ class PictureEncoder:
         size = image_side(image_size, architecture, pretrained.vae_factor)
         self._multiple = pretrained.vae_factor * architecture["patch_size"]
         buckets = bucket_shapes(size, self._multiple) if data.aspect_buckets else []
-        self._transform = ImageTransform(data.pipeline, buckets, size)
-        settings = (pretrained.fingerprint("vae"), self._transform.steps, *buckets)
+        self.transform = ImageTransform(data.pipeline, buckets, size)
+        settings = (pretrained.fingerprint("vae"), self.transform.steps, *buckets)
         self.cache = FeatureCache(data.cache_dir / "images", settings)
 
     def encode(self, paths: Sequence[Path]) -> dict[Path, list[str]]:
@@ -65,7 +65,7 @@ class PictureEncoder:
             shapes = {
                 path: [side * factor for side in cache.shape(key)[1:]]
                 if key in cache
-                else self._transform(path).shape[1:]
+                else self.transform(path).shape[1:]
                 for path, key in own_keys.items()
             }
             _check_one_shape(shapes, self._multiple)
@@ -85,7 +85,7 @@ class PictureEncoder:
         @torch.no_grad()
         def encode(source: tuple[Path, bool]) -> Tensor:
             path, is_flipped = source
-            pixels = self._transform(path).flip(-1) if is_flipped else self._transform(path)
+            pixels = self.transform(path).flip(-1) if is_flipped else self.transform(path)
             if fault := _unfit(path, pixels.shape[1:], self._multiple):
                 raise ConfigError(fault)
             output = vae.encode(pixels[None].to(vae.device))

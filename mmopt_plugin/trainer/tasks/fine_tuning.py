@@ -8,7 +8,6 @@ import math
 import unicodedata
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,17 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, printable
+from mmopt_plugin.config.errors import ConfigError, first_few, printable
+from mmopt_plugin.config.values import as_bool
 from mmopt_plugin.log import logger, warn
 from mmopt_plugin.safety.processes import is_first_process, local_device
 from mmopt_plugin.trainer.config import TrainConfig
-from mmopt_plugin.trainer.data.batches import held_out_share, pad_texts
+from mmopt_plugin.trainer.data.batches import pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.image_folder import CaptionedImage, scan_image_folder
 from mmopt_plugin.trainer.data.other_layouts import kohya_folder
 from mmopt_plugin.trainer.data.settings import FolderSettings
+from mmopt_plugin.trainer.data.split import Split
 from mmopt_plugin.trainer.data.transforms import ImageTransform
 from mmopt_plugin.trainer.models.lora import continue_adapters, digest_of, merge_adapters, read_adapters
 from mmopt_plugin.trainer.models.objectives import Objective, with_noise_levels
@@ -51,6 +52,7 @@ from mmopt_plugin.trainer.tasks.encoding import (
     warn_of_cut_captions,
     working_bytes,
 )
+from mmopt_plugin.trainer.tasks.history import History
 from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point
 from mmopt_plugin.trainer.tasks.task import Samples, Sizes
 
@@ -66,13 +68,14 @@ class CachedExamples:
     empty_text: Tensor
     buckets: dict[str, list[int]]
     held_out_names: dict[int, str]
+    split: Split
 
     @property
     def held_out(self) -> list[int]:
         return list(self.held_out_names)
 
     def noise_seed(self, index: int) -> int:
-        return zlib.crc32(unicodedata.normalize("NFC", self.held_out_names[index]).encode(errors="replace"))
+        return _seed_of(self.held_out_names[index])
 
     def __len__(self) -> int:
         return len(self.keys) - len(self.held_out)
@@ -100,6 +103,7 @@ class FineTuning:
         self._pretrained = PretrainedPipeline(self._start.pipeline, self._start.variant)
         warn_if_made_for_fp16(self._start.pipeline, config)
         self.base_digest: str | None = None
+        self._keeps_positions = True
         # Set by examples(), for denoise() and decode():
         self._prompts: list[tuple[str, Tensor]] = []
         self._empty_text = torch.empty(0)
@@ -164,7 +168,7 @@ class FineTuning:
             self._pretrained.download()  # only its files tell whether it has a transformer
             with init_empty_weights(include_buffers=False):
                 transformer = from_architecture(self.pretrained_architecture()).eval()
-            load_original(transformer, file)
+            self._keeps_positions = load_original(transformer, file)
         else:
             transformer = self._pretrained.load_transformer(start.transformer_folder)
         if self._config.lora or start.lora:
@@ -189,11 +193,28 @@ class FineTuning:
     def objective(self) -> Objective:
         return with_noise_levels(self._pretrained.objective(), self._config)
 
-    def examples(self) -> CachedExamples:
-        config, data = self._config, self._data
+    def scheduler(self, flow_shift: float | None) -> dict[str, Any] | None:
+        settings = self._pretrained.scheduler_config()
+        if (key := shift_key(settings)) not in settings or settings.get("prediction_type") == "epsilon":
+            return None
+        # diffusers would reset the keys that a config lists as having their defaults.
+        settings = {name: value for name, value in settings.items() if name != "_use_default_values"}
+        return settings | {key: flow_shift or settings[key]}
+
+    def examples(self, history: History | None = None) -> CachedExamples:
+        config, data, history = self._config, self._data, history or History()
+        if history.is_resumed:  # it goes on as it began, perhaps under a release that did not ask
+            repeated = (
+                history.data.get("folder_repeats") if data.folder_repeats is None else data.folder_repeats
+            )
+            data = dataclasses.replace(data, ignore_masks=True, folder_repeats=as_bool("", repeated or False))
+        else:
+            self._check_start()
         encoder = PictureEncoder(self._pretrained, self.pretrained_architecture(), data, config.image_size)
-        trained, held_out = self._split(encoder.cache.has_file)
-        repeats = self._repeats(trained)
+        trained, held_out, split = _split(data, encoder.cache, history)
+        if data.pipeline and not (history.is_resumed and history.texts["data"] == repr(config.data)):
+            encoder.transform.check_is_fixed(trained[0].path)
+        repeats = _repeats(trained, data.folder_repeats, counts_epochs=bool(config.num_epochs))
         images = [*trained, *held_out.values()]
         prompts = config.validation_prompts
         if prompts is None:
@@ -216,7 +237,7 @@ class FineTuning:
         self._empty_text = texts[key_of[""]]
         self._prompts = [(prompt, texts[key_of[prompt]]) for prompt in prompts]
         names = dict(enumerate(held_out, start=len(trained)))
-        return CachedExamples(latents, texts, keys, self._empty_text, buckets, names)
+        return CachedExamples(latents, texts, keys, self._empty_text, buckets, names, split)
 
     def denoise(self, transformer: Transformer) -> Tensor | None:
         if not self._prompts:
@@ -267,33 +288,59 @@ class FineTuning:
     def write_origin(self, folder: Path, base_digest: str | None) -> None:
         self._start.write_record(folder, base_digest)
 
-    def _split(
-        self, is_encoded: Callable[[Path], bool]
-    ) -> tuple[list[CaptionedImage], dict[str, CaptionedImage]]:
-        """The pictures to train on, and those held out, by their names."""
-        data = self._data
-        images = scan_image_folder(data.root, data, is_encoded=is_encoded)
-        if (other := data.validation_root) is None:
-            names = [image.path.relative_to(data.root).as_posix() for image in images]
-            held_out = {names[i]: images[i] for i in sorted(held_out_share(names, data.validation_share))}
-        else:
-            # Within root, its captions may be in a table further up.
-            held_out = _named_within(other, images) or _named_within(
-                other, scan_image_folder(other, data, "data.validation_root", is_encoded)
+    def _check_start(self) -> None:
+        """Refuse a model that this run would spoil."""
+        self._pretrained.check_not_distilled(self._start.transformer)
+        if not self._keeps_positions and not self._config.image_size:
+            raise ConfigError(
+                f"load_transformer_from: {self._start.transformer} was trained with other position "
+                f"embeddings than those of {self._start.pipeline}. Give load_from the pipeline of its own "
+                "resolution. If it is to learn this one, say so by setting image_size."
             )
-        taken = {image.path.resolve() for image in held_out.values()}
-        if not (trained := [image for image in images if image.path.resolve() not in taken]):
-            raise ConfigError("data.validation_root holds every picture of data.root: none is left to train.")
-        return trained, held_out
 
-    def _repeats(self, images: list[CaptionedImage]) -> list[int]:
-        named = [kohya_folder(image.path)[0] for image in images]
-        if self._data.folder_repeats is None and (most := max(named)) > 1:
-            warn(
-                f"kohya would repeat the pictures in {images[named.index(most)].path.parent} {most} times. "
-                "Here each counts once, unless data.folder_repeats=True."
+
+def _seed_of(name: str) -> int:
+    return zlib.crc32(unicodedata.normalize("NFC", name).encode(errors="replace"))
+
+
+def _split(
+    data: FolderSettings, cache: FeatureCache, history: History
+) -> tuple[list[CaptionedImage], dict[str, CaptionedImage], Split]:
+    """Return the pictures to train on, those held out by their names, and the record of both."""
+    images = scan_image_folder(data.root, data, is_encoded=cache.has_file)
+    named = {image.path.relative_to(data.root).as_posix(): image for image in images}
+    marks_of = functools.cache(lambda image: cache.marks_of_file(image.path))
+    marks = {name: marks_of(image) for name, image in named.items()}
+    earlier = history.split_of(marks, _seed_of, data.root, cache.marks_of_file)
+    if (other := data.validation_root) is None:
+        chosen = earlier.choose(marks, data.validation_share)
+        held_out = {name: image for name, image in named.items() if name in chosen}
+    else:
+        # Within root, its captions may be in a table further up.
+        held_out = _named_within(other, images) or _named_within(
+            other, scan_image_folder(other, data, "data.validation_root", cache.has_file)
+        )
+        learnt = earlier.trained - earlier.held_out
+        if known := [name for name, image in held_out.items() if marks_of(image)[0] in learnt]:
+            raise ConfigError(
+                f"data.validation_root: the model has already trained on {first_few(known)}, so its loss "
+                "there would hide memorising. Hold out only pictures that it has not seen."
             )
-        return named if self._data.folder_repeats else [1] * len(images)
+    taken = {image.path.resolve() for image in held_out.values()}
+    if not (trained := [image for image in images if image.path.resolve() not in taken]):
+        raise ConfigError("data.validation_root holds every picture of data.root: none is left to train.")
+    return trained, held_out, earlier.after(map(marks_of, trained), map(marks_of, held_out.values()))
+
+
+def _repeats(images: list[CaptionedImage], wanted: bool | None, *, counts_epochs: bool) -> list[int]:
+    named = [kohya_folder(image.path)[0] for image in images]
+    # Equal repeats change nothing but the length of an epoch.
+    if wanted is None and (most := max(named)) > (1 if counts_epochs else min(named)):
+        raise ConfigError(
+            f"kohya would repeat the pictures in {images[named.index(most)].path.parent} {most} times. Set "
+            "data.folder_repeats=True to do the same, or False if the number is only part of the name."
+        )
+    return named if wanted else [1] * len(images)
 
 
 def _named_within(folder: Path, images: list[CaptionedImage]) -> dict[str, CaptionedImage]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mmopt_plugin.trainer.data.batches import Examples
 from mmopt_plugin.trainer.models.objectives import Objective
 from mmopt_plugin.trainer.models.transformers import Transformer
+from mmopt_plugin.trainer.tasks.history import History
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,10 @@ class Task(Protocol):
 
     def objective(self) -> Objective: ...
 
-    def examples(self) -> Examples:
+    def scheduler(self, flow_shift: float | None) -> dict[str, Any] | None:
+        """The config of the scheduler that samples with this shift, if the model has a pipeline with one."""
+
+    def examples(self, history: History | None = None) -> Examples:
         """Every process calls this together."""
 
     def denoise(self, transformer: Transformer) -> Tensor | None:
