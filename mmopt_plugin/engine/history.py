@@ -6,7 +6,7 @@ The kernels leave each weight's outcome on the device, and nothing here makes th
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,12 +35,15 @@ class NonfiniteCounter:
 
     def __init__(self, count: int = 0) -> None:
         self._inherited = self._reported = count
-        # For each weight of a page: how many of its gradients were bad, and how many of the last in a row.
+        # For each weight of a page: how many of its gradients were bad, how many of its last in a row, and
+        # that number again if the last step had one of them.
         self._counts: dict[_Page, Tensor] = {}
         self._known: dict[_Page, np.ndarray] = {}
         self._in_flight: dict[_Page, tuple[Tensor, Any]] = {}
         self._named: dict[int, int] = {}  # each weight's count at the last warning
         self._steps = self._quiet_until = 0
+        self._stepped: Set[int] = frozenset()
+        self._absent: dict[_Page, Tensor] = {}  # 1 for each weight that is not among those
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.read(),)
@@ -49,24 +52,37 @@ class NonfiniteCounter:
         return self._inherited + sum(int(counts[0].sum()) for counts in self._counts.values())
 
     def in_a_row(self) -> dict[int, int]:
-        """For each weight whose last gradient was bad, by its index. Exact once the host has waited."""
-        self._receive()
-        return self._by_index(1)
+        """For each weight with a bad gradient in the last step, by its index. Exact once the host has waited.
 
-    def record(self, outcomes: Mapping[_Page, Tensor], optimizer_name: str, names: Mapping[int, str]) -> None:
-        """Without ``outcomes``, every gradient of the step was good."""
+        A step in which a weight has no gradient neither adds to its count nor ends it.
+        """
+        self._receive()
+        return self._by_index(2)
+
+    def record(
+        self,
+        outcomes: Mapping[_Page, Tensor],
+        stepped: Set[int],
+        optimizer_name: str,
+        names: Mapping[int, str],
+    ) -> None:
+        """Without ``outcomes``, the gradients of all the weights that have ``stepped`` were good."""
         self._steps += 1
         if not (outcomes or self._counts):
             return
+        if stepped != self._stepped:
+            self._stepped, self._absent = stepped, {}
         for page in self._counts.keys() - outcomes.keys():
-            self._counts[page][1].zero_()
+            self._counts[page][1].mul_(self._absent_in(page))
+            self._counts[page][2].zero_()
         for page, outcome in outcomes.items():
             if outcome.is_meta:
                 continue
             if page not in self._counts:
-                self._counts[page] = torch.zeros(2, _PAGE, dtype=torch.int64, device=outcome.device)
+                self._counts[page] = torch.zeros(3, _PAGE, dtype=torch.int64, device=outcome.device)
             counts, is_bad = self._counts[page], outcome[:, 0].long()
-            counts.add_(is_bad)[1].mul_(is_bad)
+            counts[:2].add_(is_bad)[1].mul_(is_bad | self._absent_in(page))
+            torch.mul(counts[1], is_bad, out=counts[2])
         self._fetch()
         count = self._inherited + sum(int(known[0].sum()) for known in self._known.values())
         if count > self._reported and self._steps >= self._quiet_until:
@@ -79,6 +95,14 @@ class NonfiniteCounter:
                 "optimizer.nonfinite_count.",
                 RuntimeWarning,
             )
+
+    def _absent_in(self, page: _Page) -> Tensor:
+        if page not in self._absent:
+            device, number = page
+            absent = np.ones(_PAGE, dtype=np.int8)
+            absent[[index % _PAGE for index in self._stepped if index // _PAGE == number]] = 0
+            self._absent[page] = torch.from_numpy(absent).to(device, non_blocking=True)
+        return self._absent[page]
 
     def _by_index(self, row: int) -> dict[int, int]:
         return {
@@ -131,18 +155,18 @@ class History:
         """Take in the outcomes so far as those of one step, however many calls that step took."""
         if not self.stepped:
             return
-        pages, count, self.stepped = list(self._outcomes.values()), len(self.stepped), set()
+        pages, stepped, self.stepped = list(self._outcomes.values()), self.stepped, set()
         # On a CPU, NumPy finds much sooner than torch that there is nothing to add.
         all_good = all(page.is_cpu and not page.numpy()[:, 0].any() for page in pages)
         if all_good and self.step_sizes is None:
-            self.nonfinite.record({}, optimizer_name, self.names)
+            self.nonfinite.record({}, stepped, optimizer_name, self.names)
             return
         with outside_inference_mode():
             if self.step_sizes is not None:
                 total = torch.stack([page[:, 1].sum().to(pages[0].device) for page in pages]).sum()
-                self.step_sizes.append(total / count)
+                self.step_sizes.append(total / len(stepped))
             try:
-                self.nonfinite.record({} if all_good else self._outcomes, optimizer_name, self.names)
+                self.nonfinite.record({} if all_good else self._outcomes, stepped, optimizer_name, self.names)
             finally:  # its warning may have been made an error
                 for page in pages:
                     page.zero_()

@@ -125,3 +125,15 @@ def test_grad_scaler(case, device):
             plain.optimizer.step()
     assert_same_bits(scaled.params, plain.params)
     assert scaler.get_scale() == 512
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite gradient")
+def test_only_a_good_gradient_ends_a_weights_bad_ones_in_a_row():
+    run = Run(BY_NAME["Lion"], REFERENCE, [(3,), (3,)])
+    counts = []
+    for values in [(math.nan, 1), (None, 1), (None, math.nan), (math.nan, 1), (1, 1), (math.nan, None)]:
+        for param, value in zip(run.params, values, strict=True):
+            param.grad = None if value is None else torch.full_like(param, value)
+        run.optimizer.step()
+        counts.append(run.optimizer._history().nonfinite.in_a_row())
+    assert counts == [{0: 1}, {}, {1: 1}, {0: 2}, {}, {0: 1}]
