@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from mmopt_plugin.building.hosts import registry_of
 from mmopt_plugin.building.model_walk import walk
+from mmopt_plugin.building.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
 from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
@@ -84,6 +85,7 @@ def naming_entry(path: str) -> Iterator[None]:
 
 def wrap_optimizer(optimizer: Optimizer, wrapper_cfg: dict[str, Any]) -> Any:
     settings = read_wrapper_settings(wrapper_cfg)
+    follow_auto_lr(runner_building_its_wrapper())
     return registry_of("mmengine", "wrapper").build(settings, default_args=dict(optimizer=optimizer))
 
 

@@ -17,11 +17,17 @@ from mmopt_plugin.log import logger
 # An optimizer that finds its own lr starts from a guess at the distance to go. Prodigy and D-Adaptation call
 # that d0, DoWG r_epsilon, and DoG reps_rel.
 _FIRST_DISTANCES = frozenset(("d0", "r_epsilon", "reps_rel"))
+_scaled_lrs: list[float] = []  # what auto_scale_lr has written in this process
 
 
 def finds_own_lr(optimizer_class: Any) -> bool:
     """Whether the optimizer estimates its step size, so that ``lr`` is only a factor of it."""
     return not _FIRST_DISTANCES.isdisjoint(Signature(optimizer_class).parameters)
+
+
+def is_scaled(lr: Any) -> bool:
+    """Whether :func:`auto_scale_lr` wrote this very number. A copy of a config holds the same objects."""
+    return any(lr is scaled for scaled in _scaled_lrs)
 
 
 def left_unscaled(optimizer_class: Any) -> str:
@@ -89,6 +95,7 @@ def auto_scale_lr(
         raise ConfigError("auto_lr needs optimizer.lr, and the optimizer's config has no 'lr'.")
     lr = as_float("optimizer.lr", optimizer_cfg["lr"])
     optimizer_cfg["lr"] = lr * scaling.ratio(batch_size)
+    _scaled_lrs.append(optimizer_cfg["lr"])
     logger.info("Scaled for the batch size: %s", scaling.arithmetic(lr, batch_size))
     return scaling.ratio(batch_size)
 

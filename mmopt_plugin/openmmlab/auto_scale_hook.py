@@ -7,9 +7,10 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from mmopt_plugin.building.scaling import ScalingRule
+from mmopt_plugin.building.runner_auto_lr import rule_to_add
+from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
 from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lr, wrappers_of
+from mmopt_plugin.openmmlab.optim_wrapper import inner_optimizer, unscheduled_lrs, wrappers_of
 from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
 
 
@@ -17,7 +18,7 @@ class AutoScaleLRHook(Hook):
     """Scale the learning rate by batch size × processes × accumulation.
 
     The schedule becomes that of a config written with the scaled lr. A resumed run is not scaled
-    again, unless its batch size has changed.
+    again, unless its batch size has changed. An optimizer that finds its own lr is left alone.
 
     Args:
         rule: ``"linear"`` multiplies by ``batch / base_batch_size``, ``"sqrt"`` by its root.
@@ -47,6 +48,7 @@ class AutoScaleLRHook(Hook):
             )
         if sum(isinstance(hook, AutoScaleLRHook) for hook in runner.hooks) > 1:
             raise ConfigError("The config's hooks hold AutoScaleLRHook twice. Keep one.")
+        rule_to_add(runner.cfg.get("auto_lr"), [self.scaling])  # which refuses one that differs
         self._note_configured_lrs(runner)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
@@ -54,8 +56,8 @@ class AutoScaleLRHook(Hook):
         self._note_configured_lrs(runner)
 
     def _note_configured_lrs(self, runner: Any) -> None:
-        for name, wrapper in wrappers_of(runner).items():
-            self._configured_lrs.setdefault(name, [unscheduled_lr(group) for group in wrapper.param_groups])
+        for name in wrappers_of(runner):
+            self._configured_lrs.setdefault(name, unscheduled_lrs(runner, name))
 
     def before_train(self, runner: Any) -> None:
         # The first call after a checkpoint is loaded. The schedulers have long taken their first step.
@@ -65,17 +67,23 @@ class AutoScaleLRHook(Hook):
                 "Remove the hook, and write the scaled lr in the config."
             )
         for name, wrapper in wrappers_of(runner).items():
-            self._scale(runner, name, wrapper)
+            if finds_own_lr(cls := type(inner_optimizer(wrapper.optimizer))):
+                # Its estimate has grown under the checkpoint's factor, so a jump could ruin the run.
+                applied = wrapper.param_groups[0].get(APPLIED_RATIO, 1)
+                kept = f" The checkpoint's was scaled by {applied:.6g}, and stays so." * (applied != 1)
+                runner.logger.info(f"AutoScaleLRHook{name and f' ({name})'}: {left_unscaled(cls)}{kept}")
+            else:
+                self._scale(runner, name, wrapper)
 
     def _scale(self, runner: Any, name: str, wrapper: Any) -> None:
         factors = (_batch_size(runner.train_dataloader), runner.world_size, wrapper._accumulative_counts)
         batch_size = math.prod(factors)
         ratio = self.scaling.ratio(batch_size)
-        groups = wrapper.param_groups
-        applied = list(map(_applied_ratio, groups, self._configured_lrs[name]))
+        groups, lrs = wrapper.param_groups, unscheduled_lrs(runner, name)
+        applied = list(map(_applied_ratio, groups, lrs, self._configured_lrs[name]))
 
         # With several groups, the last is mmengine's record of the base settings.
-        arithmetic = self.scaling.arithmetic(unscheduled_lr(groups[-1]) / applied[-1], batch_size)
+        arithmetic = self.scaling.arithmetic(lrs[-1] / applied[-1], batch_size)
         runner.logger.info(
             f"AutoScaleLRHook{name and f' ({name})'}: batch {factors[0]} x {factors[1]} process(es) x "
             f"accumulation {factors[2]} = {batch_size}; {arithmetic}"
@@ -90,11 +98,10 @@ class AutoScaleLRHook(Hook):
             group[APPLIED_RATIO] = ratio
 
 
-def _applied_ratio(group: dict[str, Any], configured_lr: float) -> float:
+def _applied_ratio(group: dict[str, Any], lr: float, configured_lr: float) -> float:
     if APPLIED_RATIO in group:
         return group[APPLIED_RATIO]
     # A new run, or a checkpoint whose lr was scaled in some other way or not at all.
-    lr = unscheduled_lr(group)
     return lr / configured_lr if lr and configured_lr else 1.0
 
 

@@ -25,7 +25,7 @@ from mmopt_plugin.building.optim_wrappers import (
     wrapper_class,
 )
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
-from mmopt_plugin.building.scaling import ScalingRule
+from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
 from mmopt_plugin.config.errors import ConfigError, did_you_mean
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.config.values import as_int
@@ -100,6 +100,8 @@ def _find_constructor(name: Any) -> Any:
 
 
 def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config, processes: int) -> str:
+    if finds_own_lr(cls := spec.without_zero().cls):
+        return left_unscaled(cls)
     batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
     accumulation = as_int("optim_wrapper.accumulative_counts", entry.get("accumulative_counts", 1))
     total = batch * processes * accumulation

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from mmopt_plugin.building.runner_auto_lr import follow_auto_lr
 from mmopt_plugin.config.errors import ConfigError, first_few
 from mmopt_plugin.config.values import as_float
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
@@ -17,6 +18,8 @@ from mmopt_plugin.state.sharding import local
 
 # GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
 MAX_SKIPPED_IN_A_ROW = 25
+# The keys by which OpenMMLab's models, and mmagic's wrappers of diffusers, name the weights to start from.
+_PRETRAINED_KEYS = ("pretrained", "from_pretrained", "pretrained_model_name_or_path", "pretrained_model_path")
 
 
 class Diverged(ConfigError):
@@ -27,7 +30,7 @@ class HealthHook(UpdateRatioHook):
     """Log the size of the updates, and name the weights whose gradient is not finite.
 
     Each log line gets ``update_ratio``, ``max_update_ratio``, ``clipped`` and ``skipped_steps``. The run
-    stops once any weight has been skipped 25 times in a row, or has become NaN.
+    stops once any weight has become NaN, or has been skipped 25 times with no good gradient between.
 
     Args:
         healthy_range: the lowest and the highest ``update_ratio`` that pass without a warning. The default
@@ -44,10 +47,17 @@ class HealthHook(UpdateRatioHook):
         super().__init__()
         self.healthy_range = None if healthy_range is None else _as_range(healthy_range)
 
+    def before_run(self, runner: Any) -> None:
+        follow_auto_lr(runner)
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        follow_auto_lr(runner)  # a FlexibleRunner resumes ahead of before_run
+
     def before_train(self, runner: Any) -> None:
         super().before_train(runner)
-        model = str(runner.cfg.get("model")).lower()
-        self._is_pretrained = bool(runner.cfg.get("load_from")) or "pretrained" in model
+        self._is_pretrained = bool(runner.cfg.get("load_from")) or _has_pretrained_part(
+            runner.cfg.get("model")
+        )
         if not self._wrappers:
             runner.logger.warning(f"HealthHook cannot watch a {type(runner.optim_wrapper).__name__}.")
         self._watches = {name: _SkipWatch(wrapper) for name, wrapper in self._wrappers.items()}
@@ -112,27 +122,35 @@ class _SkipWatch:
         self._step_hook: RemovableHandle | None = None
         if hasattr(wrapper, "loss_scaler"):
             self._step_hook = self._optimizer.register_step_pre_hook(self._note_step)
-        self._gradient_hooks: list[RemovableHandle] = []
+        self._gradient_hooks: dict[Tensor, RemovableHandle] = {}
+        self._bad_in_a_row: dict[Tensor, int] = {}  # of the gradients that were looked at
         self._is_finite: dict[Tensor, Tensor] = {}
 
     def after_update(self) -> int:
-        """The most updates in a row, up to this one, that any weight has missed."""
+        """The most updates in a row that any weight has missed of its own, or 0 if none missed this one."""
         self.is_by_scaler = bool(self._step_hook) and not self._has_stepped
         self._by_scaler, self._has_stepped = self._by_scaler + 1 if self.is_by_scaler else 0, False
         skipped = {} if self.is_by_scaler else skipped_in_a_row(self._optimizer)
         # Clipping spreads one weight's NaN over all, so the next gradients are looked at as they arrive.
-        found = [weight for weight, is_finite in self._is_finite.items() if not is_finite]
-        self._watch_gradients(self.is_by_scaler or len(skipped) > 1)
+        seen, self._is_finite = self._is_finite, {}
+        found = [weight for weight, is_finite in seen.items() if not is_finite]
+        counts = {weight: self._bad_in_a_row.pop(weight, 0) for weight in seen}
+        self._bad_in_a_row.update({weight: counts[weight] + 1 for weight in found})
+        if self.is_by_scaler or len(skipped) > 1:
+            self._watch_gradients(weights_of(self._optimizer))
+        else:  # a weight that had no gradient, such as an unused expert, is not yet cleared
+            self._watch_gradients([*found, *(self._gradient_hooks.keys() - seen.keys())])
         self.culprits = found if found and (skipped or self.is_by_scaler) else list(skipped)
         self.extent = f"{len(skipped):,} weights were" if len(skipped) > 1 else "that weight was"
         if self.is_by_scaler:
             self.extent = "all weights were"
         elif len(skipped) > 1 and not found and self._is_whole(skipped):
             self.culprits, self.extent = [], "all weights were"
-        return max([self._by_scaler, *skipped.values()])
+        by_scaler = [self._bad_in_a_row[weight] for weight in found] if self.is_by_scaler else []
+        return max([self._by_scaler, *by_scaler, *skipped.values()])
 
     def close(self) -> None:
-        self._watch_gradients(False)
+        self._watch_gradients([])
         if self._step_hook:
             self._step_hook.remove()
 
@@ -143,18 +161,28 @@ class _SkipWatch:
         # torch's fused optimizers are called all the same, and skip by themselves.
         self._has_stepped = not getattr(optimizer, "found_inf", False)
 
-    def _watch_gradients(self, is_on: bool) -> None:
-        self._is_finite = {}
-        while self._gradient_hooks:
-            self._gradient_hooks.pop().remove()
-        for weight in weights_of(self._optimizer) if is_on else ():
-            if weight.requires_grad:
-                self._gradient_hooks.append(weight.register_post_accumulate_grad_hook(self._note_gradient))
+    def _watch_gradients(self, weights: Iterable[Tensor]) -> None:
+        wanted, hooks = {weight for weight in weights if weight.requires_grad}, self._gradient_hooks
+        for weight in hooks.keys() - wanted:
+            hooks.pop(weight).remove()
+        for weight in wanted - hooks.keys():
+            hooks[weight] = weight.register_post_accumulate_grad_hook(self._note_gradient)
 
     @torch.no_grad()
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None and not weight.grad.is_sparse:
             self._is_finite[weight] = local(weight.grad).isfinite().all()
+
+
+def _has_pretrained_part(settings: Any) -> bool:
+    if isinstance(settings, (list, tuple)):
+        return any(map(_has_pretrained_part, settings))
+    if not isinstance(settings, Mapping):
+        return False
+    kind = settings.get("type")
+    if getattr(kind, "__name__", str(kind)).rpartition(".")[2] in ("Pretrained", "PretrainedInit"):
+        return bool(settings.get("checkpoint"))
+    return any(map(settings.get, _PRETRAINED_KEYS)) or _has_pretrained_part(list(settings.values()))
 
 
 def _nan_weights(wrapper: Any) -> list[Tensor]:

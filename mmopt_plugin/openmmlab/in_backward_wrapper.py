@@ -8,6 +8,7 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mmopt_plugin.building.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.clipping import Clip, NormClip, ValueClip
@@ -41,6 +42,7 @@ class StepInBackwardOptimWrapper(OptimWrapper):
             raise ConfigError(f"optim_wrapper: {type(self).__name__} cannot be used. {error}") from error
         self.optimizer._backward_hooks.is_paused = True
         self.max_norm = (clip_grad or {}).get("max_norm")
+        follow_auto_lr(runner_building_its_wrapper())
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # Another wrapper's loss, as in a GAN, may reach these weights too, and must not step them.

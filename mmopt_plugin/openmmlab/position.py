@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from mmengine.dist import all_gather_object, get_dist_info
 
-POSITION = "mmopt_position"  # its key in the checkpoint's meta
+POSITION = "mmopt_position"  # its key in the meta of a checkpoint that a signal asked for
+EPOCH_SHARE = "mmopt_epoch_share"  # in the meta of any
 
 
 @dataclasses.dataclass
@@ -31,20 +32,6 @@ class Position:
             states["cuda"] = torch.cuda.get_rng_state()
         return cls(batch, all_gather_object(states))
 
-    def skip_trained_batches(self, runner: Any) -> None:
-        """A loop by epochs would begin this one again. A loop by iterations skips by itself."""
-        loop = runner.train_loop
-        if not self.batch or not hasattr(loop, "run_epoch"):
-            return
-        runner.logger.info(f"Skipping the {self.batch:,} batches of this epoch that are trained.")
-        run_iter, epoch = loop.run_iter, runner.epoch
-
-        def run_unless_trained(index: int, data_batch: Any) -> None:
-            if index >= self.batch or runner.epoch != epoch:
-                run_iter(index, data_batch)
-
-        loop.run_iter = run_unless_trained
-
     def restore_randomness(self) -> None:
         rank, world_size = get_dist_info()
         if world_size != len(self.randomness):
@@ -55,3 +42,30 @@ class Position:
         torch.set_rng_state(states["torch"].cpu())
         if "cuda" in states and torch.cuda.is_available():
             torch.cuda.set_rng_state(states["cuda"].cpu())
+
+
+def skip_trained_batches(runner: Any, count: int) -> None:
+    """A loop by epochs would begin this one again. A loop by iterations skips by itself."""
+    loop = runner.train_loop
+    if not count or not hasattr(loop, "run_epoch"):
+        return
+    runner.logger.info(f"Skipping the {count:,} batches of this epoch that are trained.")
+    run_iter, epoch = loop.run_iter, runner.epoch
+
+    def run_unless_trained(index: int, data_batch: Any) -> None:
+        if index >= count or runner.epoch != epoch:
+            run_iter(index, data_batch)
+
+    loop.run_iter = run_unless_trained
+
+
+def trained_share(checkpoint: dict[str, Any]) -> float:
+    """How much of the checkpoint's epoch is trained, for a loop by epochs."""
+    meta, info = checkpoint["meta"], checkpoint.get("message_hub", {}).get("runtime_info", {})
+    if EPOCH_SHARE in meta:
+        return meta[EPOCH_SHARE]
+    if not (info.get("max_iters") and info.get("max_epochs") and meta.keys() >= {"iter", "epoch"}):
+        return 0.0
+    # It was written without our hook. Its counts tell, unless its epochs have differed in length.
+    share = meta["iter"] * info["max_epochs"] / info["max_iters"] - meta["epoch"]
+    return share if 0 < share <= 1 and info.get("epoch") == meta["epoch"] else 0.0

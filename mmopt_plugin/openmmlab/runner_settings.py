@@ -13,6 +13,7 @@ from mmopt_plugin.building.optim_wrappers import is_entry, read_wrapper_settings
 from mmopt_plugin.building.optimizer_names import find_optimizer
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import converted_for_mmengine
+from mmopt_plugin.building.runner_auto_lr import rule_to_add
 from mmopt_plugin.building.scaling import ScalingRule
 from mmopt_plugin.config.errors import ConfigError, reject_near_misses
 from mmopt_plugin.config.signatures import Signature, from_text
@@ -114,14 +115,12 @@ def add_hooks(cfg: Config) -> ScalingRule | None:
     present = [*hooks, *as_dict("default_hooks", cfg.get("default_hooks")).values()]
     by_name = {_name_of(hook.get("type")): hook for hook in present if isinstance(hook, dict)}
     scaling = None
-    if (auto_lr := cfg.pop("auto_lr", None)) not in (None, False, {}):
-        if "AutoScaleLRHook" in by_name:
-            raise ConfigError("auto_lr and AutoScaleLRHook among the hooks are one setting. Keep one.")
-        scaling = ScalingRule.from_config("auto_lr", auto_lr)
-        hooks.append(dict(type="mmopt_plugin.AutoScaleLRHook", **dataclasses.asdict(scaling)))
-    elif hook := by_name.get("AutoScaleLRHook"):
+    if hook := by_name.get("AutoScaleLRHook"):
         settings = {key: value for key, value in hook.items() if key not in ("type", "priority", "_scope_")}
         scaling = ScalingRule.from_config("AutoScaleLRHook", settings)
+    if added := rule_to_add(cfg.pop("auto_lr", None), [scaling] if scaling else []):
+        scaling = added
+        hooks.append(dict(type="mmopt_plugin.AutoScaleLRHook", **dataclasses.asdict(scaling)))
     if scaling and (cfg.get("auto_scale_lr") or {}).get("enable"):
         raise ConfigError(
             "auto_lr and mmengine's auto_scale_lr would both scale the learning rate. Keep one."

@@ -5,13 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from mmengine.hooks import Hook
+from mmengine.hooks import CheckpointHook, Hook
 from mmengine.utils import apply_to
 
+from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr
 from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
-from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
-from mmopt_plugin.openmmlab.position import POSITION, Position
+from mmopt_plugin.openmmlab.accumulation import ACCUMULATED, gather_accumulated, restore_accumulated
+from mmopt_plugin.openmmlab.early_stopping import ScoreHistoryHook
+from mmopt_plugin.openmmlab.optim_wrapper import states_in, wrappers_of
+from mmopt_plugin.openmmlab.position import (
+    EPOCH_SHARE,
+    POSITION,
+    Position,
+    skip_trained_batches,
+    trained_share,
+)
+from mmopt_plugin.openmmlab.resumed_settings import ResumedSettingsHook
 from mmopt_plugin.openmmlab.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
+from mmopt_plugin.openmmlab.schedule_free import ScheduleFreeHook
 from mmopt_plugin.patches import load_checkpoints_with
 from mmopt_plugin.safety.safe_load import load_checkpoint
 
@@ -25,7 +36,10 @@ class SafeResumeHook(Hook):
     From its creation on, mmengine reads every local checkpoint in this process with
     ``weights_only=True``, plus the few types that mmengine itself saves, and refuses a damaged one. Each
     checkpoint is written atomically, and older ones are removed only after that. Under ZeRO, the hook also
-    gathers the optimizer's state whenever a checkpoint is about to be written. It takes no arguments.
+    gathers the optimizer's state whenever a checkpoint is about to be written.
+
+    A resumed run follows the config's optimizer settings and schedule, and goes on within its epoch and its
+    accumulation. The hook takes no arguments.
 
     Example:
         >>> from mmengine.registry import HOOKS
@@ -38,18 +52,40 @@ class SafeResumeHook(Hook):
         # Not in before_run, which would be too late for a script that calls runner.resume() itself.
         load_checkpoints_with(_load)
         self._meta: dict[str, Any] = {}  # of the checkpoint that was loaded
-        self._is_starting = False
+        self._is_starting = self._is_validating = False
         self._position: Position | None = None
+        self._share = 0.0  # of the loaded checkpoint's epoch, that is trained
+        self._accumulated: dict[str, Any] = {}  # by wrapper, on their way into or out of a checkpoint
+        self._latest = (-1, 0)  # the epoch of the latest batch, and how many that epoch has had
+
+    def before_run(self, runner: Any) -> None:
+        _add_companions(runner)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        _add_companions(runner)  # a FlexibleRunner resumes ahead of before_run
         # Runner.resume would run this as Python. mmengine saves its config as "cfg", which stays text.
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)
-            self._meta = checkpoint["meta"]
+            self._meta, self._share = checkpoint["meta"], trained_share(checkpoint)
+        states = states_in(checkpoint).items()
+        self._accumulated = {name: state.pop(ACCUMULATED) for name, state in states if ACCUMULATED in state}
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if POSITION in checkpoint["meta"]:  # mmengine counts the iteration as done, which has not begun
-            checkpoint["meta"].update(epoch=runner.epoch, iter=runner.iter)
+        meta, (epoch, batches) = checkpoint["meta"], self._latest
+        # mmengine may count an iteration or an epoch as done that has not begun.
+        if POSITION in meta or self._is_validating:
+            meta.update(epoch=runner.epoch, iter=runner.iter)
+        if hasattr(runner.train_loop, "run_epoch"):
+            meta[EPOCH_SHARE] = batches / len(runner.train_dataloader) if meta["epoch"] == epoch else 0.0
+        for name, state in states_in(checkpoint).items():
+            if name in self._accumulated:
+                state[ACCUMULATED] = self._accumulated[name]
+
+    def before_val(self, runner: Any) -> None:
+        self._is_validating = True
+
+    def after_val(self, runner: Any) -> None:
+        self._is_validating = False
 
     def before_train(self, runner: Any) -> None:
         self._is_starting = True
@@ -59,16 +95,53 @@ class SafeResumeHook(Hook):
         if not self._is_starting:
             return
         self._is_starting = False
-        if POSITION in self._meta and self._meta["iter"] == runner.iter:  # load_from starts at 0
-            self._position = Position(**self._meta[POSITION])
-            self._position.skip_trained_batches(runner)
+        accumulated, self._accumulated = self._accumulated, {}
+        if runner.iter and self._meta.get("iter") == runner.iter:  # load_from starts at 0
+            self._position = Position(**self._meta[POSITION]) if POSITION in self._meta else None
+            trained = round(self._share * len(runner.train_dataloader)) if self._share else 0
+            if self._position and EPOCH_SHARE not in self._meta:
+                trained = self._position.batch
+            skip_trained_batches(runner, trained)
+            self._latest = (runner.epoch, trained)
+            restore_accumulated(runner, accumulated)
         _save_safely(runner, resumes_a_stop=self._position is not None)
-        _gather_before_saving(runner)
+        self._gather_before_saving(runner)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self._latest = (runner.epoch, batch_idx + 1)
         if self._position:
             self._position.restore_randomness()
             self._position = None
+
+    def _gather_before_saving(self, runner: Any) -> None:
+        optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner).values()]
+        sharded = [optimizer for optimizer in optimizers if isinstance(optimizer, ZeroRedundancyOptimizer)]
+        hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
+        save_on_rank_zero = runner.save_checkpoint
+
+        # Every rank calls this method, but only rank 0 gets as far as the hooks inside it.
+        def gather_and_save(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("save_optimizer", True):
+                for optimizer in sharded:
+                    optimizer.consolidate_state_dict()
+                # Someone else's hook may save on rank 0 alone, and would wait for the others for ever.
+                if runner.world_size == 1 or any(str(hook.last_ckpt).endswith(filename) for hook in hooks):
+                    self._accumulated = gather_accumulated(runner)
+            try:
+                save_on_rank_zero(out_dir, filename, *args, **kwargs)
+            finally:
+                self._accumulated = {}
+
+        runner.save_checkpoint = gather_and_save
+
+
+def _add_companions(runner: Any) -> None:
+    """These are hooks of their own, since each needs its own priority. Our trainer does their work itself."""
+    if "optim_wrapper" in runner.cfg and not any(isinstance(h, ResumedSettingsHook) for h in runner.hooks):
+        runner.register_hook(ResumedSettingsHook())  # last in the list, so the present stage reaches it
+        add_hook(runner, ScoreHistoryHook())
+        add_hook(runner, ScheduleFreeHook())
+    follow_auto_lr(runner)
 
 
 def _load(filename: str, map_location: Any = None) -> Any:
@@ -93,20 +166,3 @@ def _save_safely(runner: Any, resumes_a_stop: bool) -> None:
         # max_keep_ckpts counts only what the hook has written itself.
         if hook.max_keep_ckpts > 0 and (hook.by_epoch or runner.iter not in hook.keep_ckpt_ids):
             saver.remove_when_superseded(stop_checkpoint(runner))
-
-
-def _gather_before_saving(runner: Any) -> None:
-    optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner).values()]
-    sharded = [optimizer for optimizer in optimizers if isinstance(optimizer, ZeroRedundancyOptimizer)]
-    if not sharded:
-        return
-    save_on_rank_zero = runner.save_checkpoint
-
-    # Every rank calls this method, but only rank 0 gets as far as the hooks inside it.
-    def gather_and_save(*args: Any, **kwargs: Any) -> None:
-        if kwargs.get("save_optimizer", True):
-            for optimizer in sharded:
-                optimizer.consolidate_state_dict()
-        save_on_rank_zero(*args, **kwargs)
-
-    runner.save_checkpoint = gather_and_save

@@ -18,8 +18,6 @@ from mmopt_plugin import log
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.openmmlab import runner_settings
 from mmopt_plugin.openmmlab.dry_run import dry_run_runner_config
-from mmopt_plugin.openmmlab.early_stopping import ScoreHistoryHook
-from mmopt_plugin.openmmlab.resumed_settings import ResumedSettingsHook
 from mmopt_plugin.openmmlab.safe_save import save_stopped
 from mmopt_plugin.openmmlab.stop_hook import StopHook
 from mmopt_plugin.safety.checkpoint_files import check_nothing_is_missing, newest_checkpoint
@@ -54,8 +52,6 @@ def _train(cfg: Config, resume: bool) -> None:
         with _processes(cfg):
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
             log.write_early_lines(runner.logger)
-            runner.register_hook(ResumedSettingsHook())
-            runner.register_hook(ScoreHistoryHook())
             runner.register_hook(StopHook(stop, functools.partial(save_stopped, runner)))
             runner.train()
 

@@ -32,7 +32,7 @@ class StopHook(Hook):
             self._has_trained = True
             self.request.listen()
             return
-        # No checkpoint holds the gradients of an unfinished accumulation.
+        # An accumulation is finished first, so that its gradients need no saving.
         if not all(wrapper.should_update() for wrapper in wrappers_of(runner).values()):
             return
         if self.polls or runner.world_size == 1:

@@ -13,7 +13,7 @@ from mmengine.hooks import Hook, LoggerHook
 from torch import Tensor
 
 from mmopt_plugin.building.model_walk import unwrap
-from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lr, weights_of, wrappers_of
+from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lrs, weights_of, wrappers_of
 from mmopt_plugin.state.sharding import local
 
 _SAMPLE_SIZE = 1024  # elements of each tensor
@@ -55,7 +55,7 @@ class UpdateRatioHook(Hook):
         self._wrappers = wrappers_of(runner)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
         self._peak_lrs = {
-            name: max(map(unscheduled_lr, wrapper.optimizer.param_groups))
+            name: max(unscheduled_lrs(runner, name, wrapper.optimizer.param_groups))
             for name, wrapper in self._wrappers.items()
         }
         samples = {name: samples_of(wrapper.optimizer) for name, wrapper in self._wrappers.items()}

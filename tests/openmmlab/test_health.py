@@ -7,7 +7,7 @@ import pytest
 import torch
 from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper
-from mmengine.registry import HOOKS, OPTIM_WRAPPERS
+from mmengine.registry import HOOKS, MODELS, OPTIM_WRAPPERS
 from support import toy
 from support.training import logged
 
@@ -79,6 +79,60 @@ def test_25_skips_in_a_row_stop_the_run_and_name_the_weight(wrapper, extent, tmp
         "skipped 25 times in a row"
     ) in capsys.readouterr().err
     assert logged(tmp_path / "run", "skipped_steps") == [0, 10, 20]
+
+
+@MODELS.register_module(force=True)
+class WithBadExpert(toy.ToyRegressor):
+    """Its expert is used in every second iteration."""
+
+    def __init__(self, **unused):
+        super().__init__()
+        self.expert, self.calls = torch.nn.Parameter(torch.ones(3)), 0
+        self.expert.register_hook(lambda grad: grad * math.nan)
+
+    def forward(self, x, y, mode="loss"):
+        self.calls += 1
+        loss = super().forward(x, y)["loss"]
+        return dict(loss=loss + self.expert.sum() if self.calls % 2 else loss)
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite gradient")
+@pytest.mark.parametrize(
+    ("wrapper", "last"),
+    [
+        (dict(optimizer=CAME), 49),
+        (dict(optimizer=CAME, **CLIP), 49),
+        (dict(optimizer=CAME, type="StepInBackwardOptimWrapper"), 49),
+        (dict(optimizer=dict(type="AdamW"), type="ScalingWrapper"), 51),  # the first skip names no weight
+    ],
+    ids=["plain", "clipped", "in backward", "scaled"],
+)
+def test_an_expert_that_is_nan_whenever_it_is_used_stops_the_run(wrapper, last, tmp_path, capsys):
+    assert run(tmp_path / "run", wrapper, model=dict(type="WithBadExpert")) == 1
+    assert f"Stopped at iteration {last}: the gradient of expert is not finite" in capsys.readouterr().err
+    assert logged(tmp_path / "run", "skipped_steps")[:4] == [5, 10, 15, 20]
+
+
+@MODELS.register_module(force=True)
+class WithAnySettings(toy.ToyRegressor):
+    def __init__(self, **unused):
+        super().__init__()
+
+
+@pytest.mark.parametrize(
+    ("part", "is_pretrained"),
+    [
+        (dict(pretrained=None, neck=dict(pretrained=False), head=dict(pretrained="")), False),
+        (dict(type="PretrainedNet", pretrained_window_sizes=[8], name="pretrained"), False),
+        (dict(init_cfg=dict(type="Pretrained", checkpoint=None)), False),
+        (dict(pretrained="torchvision://resnet50"), True),
+        (dict(init_cfg=[dict(type="Xavier"), dict(type="Pretrained", checkpoint="a.pth")]), True),
+    ],
+)
+def test_only_a_pretrained_model_may_move_as_little_as_a_fine_tune(part, is_pretrained, tmp_path, capsys):
+    wrapper, model = dict(optimizer=dict(type="SGD", lr=1e-4)), dict(type="WithAnySettings", part=part)
+    assert run(tmp_path / "run", wrapper, iterations=41, model=model) == 0
+    assert ("too low" not in capsys.readouterr().out) == is_pretrained
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite gradient")

@@ -156,8 +156,8 @@ def test_a_resume_follows_the_lr_and_the_decay_on_the_command_line(others, tmp_p
     assert groups_after("changed", 3, *options) == pytest.approx(expected, rel=1e-9)
     output = capsys.readouterr().out
     assert output.count("lr was 0.1 in the checkpoint, and is 1e-05 from here on") == 1
-    assert "nesterov was False in the checkpoint, and stays so" in output
-    assert "param_scheduler has changed" not in output
+    assert "nesterov was False in the checkpoint, and is True from here on" in output
+    assert "was another in the checkpoint" not in output
 
 
 @HOOKS.register_module(force=True)
@@ -168,12 +168,12 @@ class HalvingHook(Hook):
         runner.optim_wrapper.param_groups[0]["lr"] /= 2
 
 
-def test_a_resume_keeps_the_lr_that_a_hook_has_set_and_says_that_it_keeps_the_schedule(tmp_path, capsys):
+def test_a_resume_keeps_the_lr_that_a_hook_has_set_although_another_schedule_changes(tmp_path, capsys):
     for epochs in (1, 2):
         schedule = dict(type="ConstantMomentum", factor=1 / epochs)
         run(tmp_path, dict(type="HalvingHook"), resume=True, epochs=epochs, size=8, param_scheduler=schedule)
     assert load_checkpoint(tmp_path / "epoch_2.pth")["optimizer"]["param_groups"][0]["lr"] == 0.025
-    assert "param_scheduler has changed" in capsys.readouterr().out
+    assert "The schedule of momentum was another in the checkpoint" in capsys.readouterr().out
 
 
 def test_a_resume_without_auto_lr_returns_to_the_configs_lr(tmp_path, capsys):
