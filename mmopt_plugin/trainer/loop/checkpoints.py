@@ -66,7 +66,7 @@ def read_checkpoint(path: Path, asked_by: str = "--resume") -> Checkpoint:
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The weights to generate with: the average, where the run kept one, as of the checkpoint's step."""
     averages, share = checkpoint.get("ema_state_dict", {}), checkpoint.get("ema_share", 0.0)
-    trained = checkpoint.get("training_weights", checkpoint["state_dict"])
+    trained = checkpoint.get("training_weights") or checkpoint["state_dict"]
     return {
         **checkpoint["state_dict"],
         **{name: up_to_date(average, trained[name], share) for name, average in averages.items()},
