@@ -7,7 +7,7 @@ code that they serve, since each changes one object, or lasts for one step:
   checkpoint in place, removes the older one first, and calls no hook on all ranks for ZeRO to gather in.
 - ``runner.train_loop.run_iter``, when a run resumes within an epoch. The loop can only start at batch 0.
 - ``state_dict`` and ``load_state_dict`` of an optimizer that runs no hooks, such as bitsandbytes', in
-  ``building/group_names.py``. Sana's group names must survive a load, and stay out of checkpoints.
+  ``building/named_state.py``. State is loaded by its weights' names, and Sana's group names must survive.
 - The handlers of SIGINT and SIGTERM during a step, in ``engine/signals.py``. Half a step cannot be resumed.
 - ``sys.stdout`` and ``sys.stderr`` during our command, in ``safety/terminal.py``. A broken pipe would cost
   the checkpoint.

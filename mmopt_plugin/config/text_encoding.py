@@ -29,7 +29,9 @@ def read_text(path: Path, size: Limit, encoding: str | None, named_in: str) -> s
     except UnicodeError:
         text = None
     if text is None or "\0" in text:
-        raise ConfigError(f"{path} is not {encoding}. Save it as UTF-8, or name its encoding in {named_in}.")
+        raise ConfigError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding in {named_in}."
+        )
     # A code page reads UTF-8 without an error, but breaks its characters into several.
     if "\ufffd" not in (as_utf8 := data.decode(errors="replace")) and len(as_utf8) < len(text):
         raise ConfigError(f"{path} reads as UTF-8 too, but {named_in} says {encoding}. Use one encoding.")

@@ -6,7 +6,6 @@ A reader takes a key and its value. It returns the typed value, or raises a ``Co
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import numbers
 import operator
@@ -51,7 +50,6 @@ def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) 
     return cls(**values)
 
 
-@functools.lru_cache(maxsize=256)
 def text_type(cls: type, name: str) -> type | None:
     """``str`` if that field of a ``read_settings`` class takes text or a path, and ``list`` if several."""
     hint = get_type_hints(cls).get(name)

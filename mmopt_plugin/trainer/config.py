@@ -7,7 +7,7 @@ import os
 import pprint
 import re
 from collections.abc import Collection, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any
 
 from mmengine import Config
@@ -215,6 +215,7 @@ def _literal(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+@lru_cache(maxsize=256)  # each item of a long list asks for the list's type
 def text_type_of(dotted_key: str) -> type | None:
     """See ``text_type``."""
     section, _, name = dotted_key.rpartition(".")

@@ -118,22 +118,19 @@ def _fit(
     stop.ask()
     stop.end(runner.iter)
     used = state.backends.weights_by_backend
-    return (
-        task,
-        state,
-        {
-            "steps": runner.iter,
-            "lr": float(optimizer.defaults["lr"]),
-            "lr_scale": optimization.lr_scale,
-            "effective_batch_size": optimization.batch_size,
-            "optimizer": type(optimizer).__name__,
-            "backend": max(used, key=used.__getitem__, default=None),
-            "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
-            "frozen_parameters": sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
-            "state_bytes": state_bytes(optimizer),
-            "buckets": _bucket_sizes(batches.examples),
-        },
-    )
+    summary = {
+        "steps": runner.iter,
+        "lr": float(optimizer.defaults["lr"]),
+        "lr_scale": optimization.lr_scale,
+        "effective_batch_size": optimization.batch_size,
+        "optimizer": type(optimizer).__name__,
+        "backend": max(used, key=used.__getitem__, default=None),
+        "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
+        "frozen_parameters": sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
+        "state_bytes": state_bytes(optimizer),
+        "buckets": _bucket_sizes(batches.examples),
+    }
+    return task, state, summary
 
 
 def build_state(transformer: Transformer, optimization: Optimization) -> TrainingState:

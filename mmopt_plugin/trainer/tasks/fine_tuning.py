@@ -212,7 +212,7 @@ class FineTuning:
             self._check_start()
         encoder = PictureEncoder(self._pretrained, self.pretrained_architecture(), data, config.image_size)
         trained, held_out, split = _split(data, encoder.cache, history)
-        if data.pipeline and not (history.is_resumed and history.texts["data"] == repr(config.data)):
+        if data.pipeline and not (history.is_resumed and history.data.get("pipeline") == data.pipeline):
             encoder.transform.check_is_fixed(trained[0].path)
         repeats = _repeats(trained, data.folder_repeats, counts_epochs=bool(config.num_epochs))
         images = [*trained, *held_out.values()]
