@@ -1,4 +1,4 @@
-"""What the release 8057431 saved goes on to that release's numbers. The archive is never written again."""
+"""What a release saved goes on to that release's numbers. The archives are never written again."""
 
 import tarfile
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.optimizer_cases import DATA, assert_moved_alike
-from support.released_runs import NAMED, PLAIN, ZERO, advance, build, group_of_one
+from support.released_runs import NAMED, OTHERS, PLAIN, RECORDED, ZERO, advance, build, group_of_one
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -23,13 +23,14 @@ def runs(*chosen):
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     root = tmp_path_factory.mktemp("released")
-    with tarfile.open(DATA / "8057431_optimizers.tar.xz") as file:
-        file.extractall(root, filter="data")
+    for release in RECORDED:
+        with tarfile.open(DATA / f"{release}_optimizers.tar.xz") as file:
+            file.extractall(root, filter="data")
     return root
 
 
 @pytest.fixture
-def folder(archive, run):
+def folder(archive, run, fp32_products):
     with group_of_one():
         yield archive / "-".join(run)
 
@@ -45,14 +46,15 @@ def assert_continues(model, optimizer, folder):
     assert_moved_alike(advance(model, optimizer, range(3, 6)), expected, start, 1e-5)
 
 
-@runs(*PLAIN, *NAMED, *ZERO)
+@runs(*PLAIN, *NAMED, *ZERO, *OTHERS[1:])
 def test_the_same_program_gives_the_same_numbers(run, folder):
+    """The run that clips is left out: its release let the share of a weight with a bad gradient decay."""
     model, optimizer = build(*run)
     advance(model, optimizer, range(3))
     assert_continues(model, optimizer, folder)
 
 
-@runs(*PLAIN, *NAMED, *ZERO)
+@runs(*PLAIN, *NAMED, *ZERO, *OTHERS)
 def test_a_state_dict_continues(run, folder):
     (model, optimizer), saved = build(*run, lr=123.0), state_dicts(folder, run)
     model.load_state_dict(saved["model"])
@@ -76,13 +78,22 @@ def test_a_pickled_optimizer_continues(run, folder):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch reads only the distributed files of older ones")
 @pytest.mark.parametrize("layout", ["nested", "flat"])
-@runs(*NAMED)
-def test_a_distributed_checkpoint_with_named_groups_continues(run, layout, folder):
+@runs(*NAMED, *OTHERS)
+def test_a_distributed_checkpoint_continues(run, layout, folder):
     model, optimizer = build(*run, lr=123.0)
     model.load_state_dict(state_dicts(folder, run)["model"])
     options = StateDictOptions(flatten_optimizer_state_dict=layout == "flat")
     state = get_optimizer_state_dict(model, optimizer, options=options)
     dcp.load(state, checkpoint_id=folder / layout)
     set_optimizer_state_dict(model, optimizer, state, options=options)
-    assert [group["name"] for group in optimizer.param_groups] == NAMES
+    if run in NAMED:
+        assert [group["name"] for group in optimizer.param_groups] == NAMES
     assert_continues(model, optimizer, folder)
+
+
+@runs(("CautiousCAME4bit", "with_names", "float32"))
+def test_an_export_loads_back(run, folder):
+    """That release exported CAME's statistics without their bias correction."""
+    (_, optimizer), saved = build(*run), state_dicts(folder, run)
+    optimizer.load_state_dict(torch.load(folder / "exported.pt", weights_only=True))
+    torch.testing.assert_close(optimizer.state_dict()["state"][0], saved["optimizer"]["state"][0])
