@@ -282,6 +282,18 @@ def _correction_factor(group: Group, step: int) -> float:
     return h.m_correction * h.residual_correction
 
 
+def _bias_corrections(group: Group, step: int) -> dict[str, float]:
+    c1, c2, c3 = (1 - beta**step for beta in group["betas"])
+    second_moments = ("exp_avg_sq", "max_exp_avg_sq", *_FACTORS[:2])
+    return {"exp_avg": c1, **dict.fromkeys(second_moments, c2), **dict.fromkeys(_FACTORS[2:], c3)}
+
+
+def _is_portable(group: Group) -> bool:
+    """The originals factor convolutions in two ways, and only one of them has the further options."""
+    has_options = group.get("ams_bound") or group.get("fixed_decay") or not group.get("weight_decouple", True)
+    return not has_options and all(param.dim() <= 2 for param in group["params"])
+
+
 def _explain_size(shape: Shape, group: Group, rule: Rule) -> str | None:
     rows = rule.state.get("exp_avg_sq_row")
     if "max_exp_avg_sq" in rule.state:
@@ -358,6 +370,9 @@ def came(bits: int | None) -> Algorithm:
         probe_settings=dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0),
         is_quantised=lambda group: (bits or group["optim_bits"]) < 32,
         modes=dict(bias_correction=_correction_factor, cautious=None, step_limit=None),
+        bias_corrections=_bias_corrections,
+        is_portable=_is_portable,
+        guarded=("betas", "clip_threshold"),
         explain_size=_explain_size,
         is_original=_is_original,
         import_state=_import_state,

@@ -171,6 +171,7 @@ LARS = Algorithm(
     structure=lambda group: (group["momentum"] != 0, group.get("percentile_clipping", 100) < 100),
     probe_settings=dict(dampening=0.1, nesterov=True, max_unorm=0.9),
     is_quantised=_is_quantised,
+    follows_bitsandbytes=True,
     is_original=lambda group, state_keys: "max_unorm" in group,
     import_state=_import_state,
     import_group=_import_group,

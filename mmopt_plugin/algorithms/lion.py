@@ -55,5 +55,7 @@ def lion(*, quantised: bool) -> Algorithm:
         probe_settings=dict(betas=(0.7, 0.9)),
         is_quantised=lambda group: quantised,
         needs_whole_tensors=lambda group: quantised,
+        is_portable=lambda group: True,
+        follows_bitsandbytes=True,
         import_group=_import_group,
     )

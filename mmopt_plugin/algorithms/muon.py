@@ -150,6 +150,16 @@ def _import_group(group: dict[str, Any]) -> dict[str, Any]:
     return group
 
 
+def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    if "momentum_buffer" not in state or param.dim() != 2:
+        raise ValueError(
+            "the only original, torch.optim.Muon, steps nothing but two-dimensional weights, all by Muon, "
+            f"and cannot continue this one of shape {tuple(param.shape)}. Resume with CautiousMuon from "
+            "state_dict(), or give another optimizer the model's weights alone"
+        )
+    return state
+
+
 MUON = Algorithm(
     "Muon",
     _rule,
@@ -174,7 +184,7 @@ MUON = Algorithm(
     packing=Packing(*map(_for_adamw_alone, _ADAMW[8].packing)),
     is_original=lambda group, state_keys: "ns_coefficients" in group,
     import_group=_import_group,
-    export_state=_ADAMW[32].export_state,
+    export_state=_export_state,
     export_group=lambda group: dict(
         group, ns_coefficients=COEFFICIENTS, eps=1e-7, adjust_lr_fn=_TORCH_SCALING
     ),

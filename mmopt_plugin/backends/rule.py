@@ -13,8 +13,9 @@ from mmopt_plugin.state.spec import StateSpec
 
 # A reference step yields its local sums between passes, and is sent them back added over all shards.
 Passes = Generator[Sequence[Tensor], Sequence[Tensor], None]
-# A cautious step is divided by the share of elements that it moves, or by this if that is less.
-LEAST_AGREEMENT = 1e-3
+# A cautious step is divided by the share of elements that it moves, or by this if that is less. When a
+# gradient changes sign, only a few elements agree with it, and they must not take the whole tensor's step.
+LEAST_AGREEMENT = 0.25
 # Muon's running mean of each row's squares: the newest one's share, and what is added to its root.
 ROW_RATE, ROW_EPS = 0.05, 1e-10
 

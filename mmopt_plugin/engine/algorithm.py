@@ -12,6 +12,7 @@ from torch import Tensor
 from mmopt_plugin.backends.choice import BACKENDS
 from mmopt_plugin.backends.rule import Rule
 from mmopt_plugin.engine import validation
+from mmopt_plugin.state import foreign
 from mmopt_plugin.state.codes import Int8Code
 from mmopt_plugin.state.spec import Shape, scale_key, takes_8_bits
 from mmopt_plugin.state.storage import Packing
@@ -49,9 +50,13 @@ class Algorithm:
         probe_settings: for the first-use check, where a user's settings might be ill-conditioned.
         is_quantised: whether a group has asked for quantised state.
         explain_size: why a weight's state is large, and the cure, if one of its own settings is the cause.
-        needs_whole_tensors: whether flattened weights would make it another optimizer for a group.
+        needs_whole_tensors: whether flattened weights would change a group's steps or its state's size.
         modes: settings that come from the constructor on loading, and are in a group only while they are on.
-            Each has the factor by which it changes the next step's size, given a group and a step count.
+            Each has the factor by which turning it on changes a step, given a group and a step count.
+        bias_corrections: what ``bias_correction`` divides each state by, given a group and a step count.
+        is_portable: whether the originals read a group's 32-bit state rightly, while no mode is on.
+        guarded: the settings that its originals compute with before they move a weight.
+        follows_bitsandbytes: whether bitsandbytes' overrides for single weights apply to it.
         is_original: whether the original saved this group, given all keys of the state. torch's and
             bitsandbytes' optimizers are recognised without it.
         import_state: from the original's layout to unquantised state; and ``import_group`` for a group.
@@ -72,6 +77,10 @@ class Algorithm:
     explain_size: Callable[[Shape, Group, Rule], str | None] = lambda shape, group, rule: None
     needs_whole_tensors: Callable[[Group], bool] = lambda group: True
     modes: Mapping[str, Callable[[Group, int], float] | None] = field(default_factory=dict)
+    bias_corrections: Callable[[Group, int], Mapping[str, float]] = lambda group, step: {}
+    is_portable: Callable[[Group], bool] = lambda group: False
+    guarded: tuple[str, ...] = ("weight_decay", "betas", "momentum")
+    follows_bitsandbytes: bool = False
     packing: Packing = field(default_factory=Packing)
     is_original: Callable[[Group, set[str]], bool] = lambda group, state_keys: False
     import_state: Callable[[dict[str, Any]], dict[str, Any]] = dict
@@ -93,6 +102,12 @@ class Algorithm:
     def unsaved_keys(self) -> tuple[str, ...]:
         """Left out of checkpoints, so that a distributed one loads into any mode and any class."""
         return (*self.modes, "optim_bits") if self.modes else ()
+
+    def settings_of(self, param: Tensor, group: Group, state: State, role: Any = None) -> Group:
+        """The settings that one weight of the group steps with."""
+        if self.follows_bitsandbytes:
+            group = {**group, **foreign.bitsandbytes_overrides(param)}
+        return self.for_weight(tuple(param.shape), group, state, role)
 
     def label(self, group: Group) -> str:
         """What a checkpoint calls it. Modes go in here, since a new key breaks distributed checkpoints."""

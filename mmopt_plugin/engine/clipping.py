@@ -5,7 +5,9 @@ tensor's squared norm, ``w`` its usual share, and sums over the tensors up to an
 
     g ← g · min(1, max_norm / (sqrt(Σq / Σw) + 1e-6))
 
-After the step, ``w ← 0.9·w + 0.1·q / Σq``. The shares add up to 1, so the last tensor sees the true norm.
+After the step, ``w ← 0.9·w + 0.1·q / Σq``. The shares add up to about 1, so the last tensor sees about the
+true norm. A tensor whose gradient is missing, zero or bad stays out of the sums and keeps its share: if that
+decayed, the next gradient of a rarely used layer would seem to stand for a huge whole.
 """
 
 from __future__ import annotations
@@ -75,7 +77,7 @@ class NormClip(Clip):
             squares = _squared_norms([param.grad for param in params], device)
             is_good = squares.isfinite()
             shares = squares if self._max_norm == math.inf else _shares(optimizer, params, device)
-            terms = torch.stack([squares, shares]).where(is_good, 0.0)
+            terms = torch.stack([squares, shares]).where(is_good & (squares > 0), 0.0)
             sums = terms.cumsum(1) if before is None else terms.cumsum(1) + before
             self._sums, self._params = sums[:, -1:], self._params + params
             self._squares.append(terms[0])
@@ -88,34 +90,27 @@ class NormClip(Clip):
                 _scale_gradient(param, factor.to(param.device))
 
     def finish(self, optimizer: Optimizer) -> None:
-        """Move each share towards this step's, which is 0 for a weight without a good gradient."""
-        params, squares, arrived = self._params, self._squares, set(map(id, self._params))
+        """Move the share of each tensor that was counted towards this step's."""
+        params, squares = self._params, self._squares
         self.discard()
         if self._sums is None or not params or self._max_norm == math.inf:
             return
-        absent = [
-            p for p in _trained(optimizer) if id(p) not in arrived and SHARE in optimizer.state.get(p, ())
-        ]
         with outside_inference_mode():
-            total = self._sums[0]
-            found = torch.cat([*squares, total.new_zeros(len(absent))]) / total
-            shares = _shares(optimizer, params + absent, total.device)
-            shares = shares.lerp(found, 0.1).where((total > 0) & total.isfinite(), shares)
-            torch._foreach_copy_([optimizer.state[p][SHARE] for p in params + absent], shares.split(1))
+            found = torch.cat(squares) / self._sums[0]
+            shares = _shares(optimizer, params, found.device)
+            shares = shares.lerp(found, 0.1).where(found > 0, shares)
+            torch._foreach_copy_([optimizer.state[param][SHARE] for param in params], shares.split(1))
 
     def discard(self) -> None:
         self._params, self._squares = [], []
-
-
-def _trained(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
 
 
 def _shares(optimizer: Optimizer, params: Sequence[Tensor], device: torch.device) -> Tensor:
     """A weight starts with its share of all elements."""
     states = [optimizer.state.setdefault(param, {}) for param in params]
     if new := [(param, state) for param, state in zip(params, states, strict=True) if SHARE not in state]:
-        elements = max(sum(param.numel() for param in _trained(optimizer)), 1)
+        held = (param for group in optimizer.param_groups for param in group["params"])
+        elements = max(sum(param.numel() for param in held if param.requires_grad), 1)
         for param, state in new:
             state[SHARE] = torch.full(
                 (1,), param.numel() / elements, dtype=torch.float32, device=param.device

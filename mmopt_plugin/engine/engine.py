@@ -22,6 +22,7 @@ from mmopt_plugin.engine import notices
 from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter, role_of
 from mmopt_plugin.engine.bucket import Bucket, assign_backend
 from mmopt_plugin.engine.first_use import verified_backend
+from mmopt_plugin.engine.flattening import Flattening
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.settings import Settings, SettingsReader
 from mmopt_plugin.engine.signals import HeldSignals
@@ -37,8 +38,8 @@ States = MutableMapping[Tensor, dict[str, Any]]
 class Engine:
     """A weight's result depends on nothing but its own tensors, settings, index and step count."""
 
-    def __init__(self, algorithm: Algorithm, name: str, history: History) -> None:
-        self.algorithm, self.history, self._name = algorithm, history, name
+    def __init__(self, algorithm: Algorithm, name: str, history: History, flattening: Flattening) -> None:
+        self.algorithm, self.history, self.flattening, self._name = algorithm, history, flattening, name
         self._reader = SettingsReader(algorithm, name)
         self._lock = threading.RLock()  # autograd runs the hooks of each device on a thread of its own
 
@@ -132,6 +133,7 @@ class Engine:
         members = [group["params"] for group in groups]
         if (layout := (list(map(len, members)), list(map(id, chain.from_iterable(members))))) == self._layout:
             return
+        self.flattening.check(groups)
         self._layout, self._params, self._places, self._trained = layout, [], {}, 0
         places = ((p, number, at) for number, held in enumerate(members) for at, p in enumerate(held))
         for index, (param, number, position) in enumerate(places):
@@ -143,7 +145,6 @@ class Engine:
         self._infos = {key: info for key, info in self._infos.items() if indices.get(key) == info.index}
         self._owners = {address: param for address, param in self._owners.items() if id(param) in indices}
         self._buckets = {}
-        notices.warn_if_flattened(self.algorithm, self._name, groups, self.history)
 
     def _step(
         self,
@@ -202,7 +203,7 @@ class Engine:
         if Shard.of(with_memory(param.grad, "its gradient")) != shard:
             raise ValueError("its gradient has another shape or other placements")
         resumed = algorithm.resume(param, state)
-        group = algorithm.for_weight(shard.shape, settings.group, resumed, role)
+        group = algorithm.settings_of(param, settings.group, resumed, role)
         rule = algorithm.rule(shard.shape, group, resumed)
         backend, reason = "reference", None
         if param.numel():

@@ -132,7 +132,6 @@ class History:
 
     nonfinite: NonfiniteCounter = field(default_factory=NonfiniteCounter)
     already_said: set[str] = field(default_factory=set)
-    had_matrices: list[bool] = field(default_factory=list)  # for each group, when it was added
     step_sizes: deque[Tensor] | None = None  # for each step, the mean of those that the weights' rules chose
 
     def __post_init__(self) -> None:

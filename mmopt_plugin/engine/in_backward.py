@@ -111,13 +111,13 @@ class BackwardHooks:
     def discard_gradients(self) -> None:
         """For the optimizer's ``zero_grad()``. A whole backward pass cannot be taken back, and stays."""
         self._micro_batches.clear()
-        if self._whole and len(self._stepped()) < len(self._hooked):
+        if self._end_of_backward:  # the pass began and never ended
             self._abandon_iteration()
 
     def _attach(self) -> None:
         """Hook the weights that train, also if that has changed."""
         held = (param for group in self._optimizer.param_groups for param in group["params"])
-        params = {id(p): p for p in held if p.requires_grad and id(p) not in self._optimizer._frozen_ids}
+        params = {id(p): p for p in held if p.requires_grad}
         self._refuse_unaveraged(list(params.values()))
         if params.keys() == self._hooks.keys():
             return
@@ -172,8 +172,7 @@ class BackwardHooks:
             self._refuse_unaveraged(self._hooked)
             self._lrs = _lrs(self._optimizer)
         if not self._end_of_backward:
-            self._end_of_backward = weakref.ref(callback := self._on_end_of_backward)
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            self._await_end_of_backward()
         # DDP, which one process may use too, reads a gradient after this hook. So there it must outlast it.
         may_be_read = _is_in_process_group() and not is_dtensor(param)
         if may_be_read and self._waiting_bytes >= self._budget:
@@ -186,9 +185,18 @@ class BackwardHooks:
         if not may_be_read and self._waiting_bytes >= self._budget:
             self._step_waiting()
 
+    def _await_end_of_backward(self) -> None:
+        self._end_of_backward = weakref.ref(callback := self._on_end_of_backward)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
     @torch._disable_dynamo
     def _on_end_of_backward(self) -> None:
         with self._lock:
+            if (outer := torch._C._current_autograd_node()) is not None:
+                # Only the inner pass of a reentrant checkpoint has ended. Wait for the one around it.
+                self._end_of_backward = weakref.ref(hook := lambda *_: self._await_end_of_backward())
+                outer.register_hook(hook)
+                return
             self._end_of_backward = None
             try:
                 self._step_waiting()

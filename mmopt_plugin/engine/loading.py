@@ -11,14 +11,16 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, State, describe_parameter
+from mmopt_plugin.engine.exporting import unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.engine.validation import checked, count, size
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.sharding import local
-from mmopt_plugin.state.spec import FORMAT_VERSION, scale_key
-from mmopt_plugin.state.storage import conformed
+from mmopt_plugin.state.spec import FORMAT_VERSION, StateSpec, scale_key
+from mmopt_plugin.state.storage import conformed, scale_state
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
+_LARGEST_CODE = 127
 _OF_THESE_WEIGHTS = ("param_names", "param_roles")  # lists with an item for each of the optimizer's weights
 
 
@@ -28,7 +30,8 @@ def read(
     """The groups to hand to torch, and each parameter's state, sharing nothing with ``saved``."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError("it is not an optimizer's state dict, which has 'state' and 'param_groups'")
-    saved = {**saved, "param_groups": matched_by_name(saved["param_groups"], groups)}
+    saved_groups = [{key: unguarded(value) for key, value in old.items()} for old in saved["param_groups"]]
+    saved = {**saved, "param_groups": matched_by_name(saved_groups, groups)}
     if mismatch := layout_mismatch(saved["param_groups"], groups):
         raise ValueError(mismatch)
     merged, states, index = [], {}, 0
@@ -45,7 +48,7 @@ def read(
                     if state.keys() & algorithm.own_keys:
                         state.setdefault("step", old.get("step", 0))
                 if state:
-                    states[param] = _loaded_state(algorithm, state, param, merged[-1])
+                    states[param] = _loaded_state(algorithm, state, param, merged[-1], old)
             except KeyError as error:
                 raise ValueError(f"{name}: its state lacks {error}") from error
             except ValueError as error:
@@ -136,11 +139,13 @@ def _cleaned(state: dict[str, Any], name: str) -> dict[str, Any]:
     return state
 
 
-def _loaded_state(algorithm: Algorithm, state: State, param: Tensor, group: Group) -> dict[str, Any]:
+def _loaded_state(
+    algorithm: Algorithm, state: State, param: Tensor, group: Group, old: Group
+) -> dict[str, Any]:
     others = {key: _copied(value, param) for key, value in state.items() if key not in algorithm.own_keys}
     if len(others) == len(state):  # a wrapper's keys, on a parameter that has not stepped
         return others
-    specs = algorithm.rule(tuple(param.shape), group, state).state
+    specs = algorithm.rule(tuple(param.shape), algorithm.settings_of(param, group, state), state).state
     required = {"step", *(name for name, spec in specs.items() if not spec.optional)}
     if missing := required - state.keys():
         raise ValueError(f"its state lacks {sorted(missing)}")
@@ -150,7 +155,28 @@ def _loaded_state(algorithm: Algorithm, state: State, param: Tensor, group: Grou
         if key in state:
             check(key, foreign.plain_number(state[key]))
     present = {name: spec for name, spec in specs.items() if name in state}
-    return {**conformed(state, present, param, algorithm.packing, copy=True), **others}
+    own = conformed(state, present, param, algorithm.packing, copy=True)
+    if "format_version" in old and (name := _lost_its_scales(state, present)):
+        raise ValueError(
+            f"its state {name!r} holds 8-bit codes without their scales, as when dcp.load fills 32-bit "
+            "state. Load the distributed checkpoint with the number of bits that it was saved with, and pass "
+            "that optimizer's state_dict() to this one"
+        )
+    if algorithm.saved_modes(old).get("bias_correction"):
+        # An export holds corrected statistics, and so must a run that goes on without the correction.
+        power = bool(group.get("bias_correction")) - ("format_version" in old)
+        scale_state(own, algorithm.bias_corrections(group, own["step"]), power=power)
+    return {**own, **others}
+
+
+def _lost_its_scales(state: State, specs: Mapping[str, StateSpec]) -> str | None:
+    """The name of a tensor that was read as numbers, but is all whole ones up to the largest 8-bit code."""
+    for name in specs:
+        values = local(state[name])
+        is_plain_matrix = scale_key(name) not in state and values.dim() > 1 and values.numel() > 1
+        if is_plain_matrix and not values.is_meta and max(values.max(), -values.min()) == _LARGEST_CODE:
+            return None if values.frac().any() else name
+    return None
 
 
 def _copied(value: Any, param: Tensor) -> Any:

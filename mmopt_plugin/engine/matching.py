@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
 
 from mmopt_plugin.engine.algorithm import Group
 
@@ -40,14 +42,22 @@ def _matched(old: Group, group: Group, number: int) -> Group:
         return {**old, **{key: [old[key][saved[label]] for label in wanted] for key in lists}}
     if has_named_keys:
         return old
-    differences = (
-        f"{whose} has {names[0]!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
-        for whose, one, other in (("the checkpoint", saved, wanted), ("the optimizer", wanted, saved))
-        if (names := [name for name, repeat in one if (name, repeat) not in other])
-    )
+    difference = describe_difference(list(saved), list(wanted), label=itemgetter(0))
     raise ValueError(
-        f"in group {number}, only {', and only '.join(differences)}. If these weights were merely renamed, "
-        "delete 'param_names' from the checkpoint's groups, and the state is loaded by position"
+        f"in group {number}, {difference}. If these weights were merely renamed, delete 'param_names' "
+        "from the checkpoint's groups, and the state is loaded by position"
+    )
+
+
+def describe_difference(saved: list[Any], wanted: list[Any], label: Callable[[Any], str] = str) -> str:
+    """Say which weights only the checkpoint has, and which only the optimizer. Empty if there are none."""
+    return ", and ".join(
+        f"only {whose} has {label(names[0])!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
+        for whose, one, other in (
+            ("the checkpoint", saved, set(wanted)),
+            ("the optimizer", wanted, set(saved)),
+        )
+        if (names := [name for name in one if name not in other])
     )
 
 

@@ -1,4 +1,4 @@
-"""What a user is told about slower paths, flattened weights and changed modes."""
+"""What a user is told about slower paths and changed modes."""
 
 from __future__ import annotations
 
@@ -41,30 +41,6 @@ def announce_slower_paths(
                 log.logger.warning(message)
 
 
-def has_matrices(group: Group) -> bool:
-    return any(param.dim() > 1 for param in group["params"])
-
-
-def warn_if_flattened(algorithm: Algorithm, name: str, groups: Sequence[Group], history: History) -> None:
-    """Some hosts hand an optimizer flat pieces of its weights, which changes most rules."""
-    params = [param for group in groups for param in group["params"]]
-    before = zip(groups, history.had_matrices, strict=False)
-    if any(getattr(p, "_is_flat_param", False) or getattr(p, "_fsdp_flattened", False) for p in params):
-        cause = "FSDP1 (FullyShardedDataParallel) has flattened the weights"
-    elif any(hasattr(param, "ds_id") for param in params) or any(
-        had_matrices and group["params"] and not has_matrices(group) for group, had_matrices in before
-    ):
-        cause = "the weights were replaced by flat buffers, as DeepSpeed ZeRO does"
-    else:
-        return
-    if any(map(algorithm.needs_whole_tensors, groups)) and history.is_news("flattened"):
-        log.warn(
-            f"{name} needs each weight's shape or norm, but {cause}. Nothing is then factored or quantised, "
-            "and norms are per shard: this is a different optimizer. Use FSDP2 (fully_shard), DDP or "
-            "ZeroRedundancyOptimizer instead."
-        )
-
-
 def announce_new_modes(
     algorithm: Algorithm,
     name: str,
@@ -83,8 +59,8 @@ def announce_new_modes(
                 changes[mode] = (
                     f"The run had {mode} {'off' if is_on else 'on'}, and continues with {mode}={value}"
                 )
-                if step_size_factor := algorithm.modes[mode]:
-                    factor = step_size_factor(group, step) ** (1 if is_on else -1)
+                if is_on and (step_size_factor := algorithm.modes[mode]):
+                    factor = step_size_factor(group, step)
                     changes[mode] += (
                         f": after {step:,} steps, that changes the step size of matrices by a factor of "
                         f"{factor:.3g}. Divide the lr by that to keep it"
@@ -106,5 +82,5 @@ def notice_lone_parameter(name: str, info: ParamInfo, seed: int) -> None:
         log.logger.warning(
             f"Several optimizers hold one parameter each, with the same seed, so {name} rounds all those "
             "parameters with the same random bits. Give one optimizer all parameters, and use "
-            "mmopt_plugin.step_in_backward(optimizer) or optimizer.step_parameter(param)."
+            "mmopt_plugin.step_in_backward or optimizer.step_parameter."
         )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import ROUNDING_CHECKS, STORAGE_CHECKS, Algorithm, Group
+from mmopt_plugin.engine.exporting import unguarded
 
 _LR = itemgetter("lr")
 _REMEMBERED = 4096  # a momentum schedule brings new values at every step
@@ -103,6 +104,7 @@ def _learning_rate(group: Group) -> float | Tensor:
 
 
 def _current(value: Any) -> Any:
+    value = unguarded(value)  # a wrapper such as torch's ZeRO copies saved groups into the live ones
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         value = value.item() if math.prod(value.shape) == 1 else value.tolist()
     return tuple(map(_current, value)) if isinstance(value, (list, tuple)) else value

@@ -25,9 +25,9 @@ def trained_rules(
     for group in groups:
         for position, param in enumerate(group["params"]):
             if param.requires_grad:
-                shape, state = tuple(param.shape), states.get(param, {})
-                own = algorithm.for_weight(shape, group, state, role_of(group, position))
-                yield param, group, algorithm.rule(shape, own, state)
+                state = states.get(param, {})
+                own = algorithm.settings_of(param, group, state, role_of(group, position))
+                yield param, group, algorithm.rule(tuple(param.shape), own, state)
 
 
 def nbytes(rule: Rule, param: Tensor) -> int:

@@ -18,8 +18,7 @@ _ARGUMENTS = dict(
     betas="``(β1, β2)``.",
     eps="``ε``.",
     cautious="move only the elements whose ``m`` agrees in sign with their gradient, and those further "
-    "(Liang et al. 2024). It takes a second pass, and a bad gradient then skips its whole tensor. Where few "
-    "elements agree, those can move by hundreds of times the lr, above all in 8 bits.",
+    "(Liang et al. 2024). It takes a second pass, and a bad gradient then skips its whole tensor.",
     maximize="climb the gradient.",
     foreach="torch's choice of implementation. Here ``backend`` makes that choice, and the log says so.",
     fused="like ``foreach``. The kernels are fused wherever they can run.",

@@ -15,6 +15,7 @@ from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine import exporting, loading, notices, state_size, validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 from mmopt_plugin.engine.engine import Engine
+from mmopt_plugin.engine.flattening import Flattening
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
 from mmopt_plugin.state.spec import FORMAT_VERSION
@@ -23,7 +24,6 @@ from mmopt_plugin.state.spec import FORMAT_VERSION
 _PICKLED = {
     "_nonfinite": "nonfinite",
     "_already_said": "already_said",
-    "_had_matrices": "had_matrices",
     "_step_sizes": "step_sizes",
 }
 
@@ -38,11 +38,11 @@ class FusedOptimizer(Optimizer):
 
     _algorithm: ClassVar[Algorithm]
     _backward_hooks: BackwardHooks | None = None
-    _frozen_ids: frozenset[int] = frozenset()  # of weights that get a gradient only because DDP waits for one
+    _has_original: ClassVar[bool] = True  # a class of someone else's that takes the same steps
     _sized_elements = 0  # of all weights, when the state's size was last looked at
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
-        self._engine = Engine(self._algorithm, type(self).__name__, history or History())
+        self._start_engine(history or History())
         for mode in self._algorithm.modes:
             if not self._algorithm.checks[mode](mode, defaults[mode]):
                 del defaults[mode]
@@ -56,6 +56,7 @@ class FusedOptimizer(Optimizer):
             raise ValueError("some parameters appear in more than one parameter group")
         if len({"param_names" in group for group in self.param_groups if group["params"]}) > 1:
             raise ValueError("either all parameter groups have names, or none")
+        self._engine.flattening.check(self.param_groups)
         self._after_adding_groups()
 
     @property
@@ -79,7 +80,7 @@ class FusedOptimizer(Optimizer):
             super().add_param_group(param_group)
             earlier.append(param_group)
             self.param_groups = earlier
-        self._engine.history.had_matrices.append(notices.has_matrices(param_group))
+        self._engine.flattening.add(param_group)
 
     @torch._disable_dynamo  # a compiler cannot see writes through addresses
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -131,7 +132,10 @@ class FusedOptimizer(Optimizer):
         self.step_parameter(param, group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values only, so that it loads under ``weights_only=True``."""
+        """Return the state as tensors and plain values, which load under ``weights_only=True``.
+
+        An original optimizer that would misread it raises at its first step. See ``export_state_dict``.
+        """
         saved = super().state_dict()
         for group in saved.get("param_groups", ()):
             group.update({key: _plain(value) for key, value in group.items()})
@@ -139,17 +143,21 @@ class FusedOptimizer(Optimizer):
             # A distributed checkpoint must have every entry that this has, and in its flattened form this
             # must have every key of the live group. An empty dict is a key that makes no entry.
             group.update({key: {} for key in self._algorithm.unsaved_keys if key in group})
+        exporting.guard(self._algorithm, self.param_groups, saved.get("param_groups", ()))
         return saved
 
     def export_state_dict(self) -> dict[str, Any]:
-        """A state dict that the original optimizer continues from: unquantised, and on the CPU.
+        """Return a state dict that the original optimizer continues from: unquantised, and on the CPU.
 
-        The originals would misread ``state_dict()``, some without an error. Under FSDP2, call this on
-        every rank; the tensors then stay sharded on their devices.
+        Under FSDP2, call this on every rank; the tensors then stay sharded on their devices.
         """
+        try:
+            with outside_inference_mode():
+                exported = exporting.exported(self._algorithm, self.param_groups, self.state_dict())
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__} cannot export its state: {error}.") from error
         self._announce_new_modes(self.param_groups, [{}] * len(self.param_groups))
-        with outside_inference_mode():
-            return exporting.exported(self._algorithm, self.param_groups, self.state_dict())
+        return exported
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm, ours or an original's. On an error, nothing has changed."""
@@ -185,7 +193,17 @@ class FusedOptimizer(Optimizer):
         history = self._history() if hasattr(self, "_engine") and not pickled else History(**pickled)
         super().__setstate__({key: value for key, value in state.items() if key not in _PICKLED})
         self._is_constructed = True
-        self._engine = Engine(self._algorithm, type(self).__name__, history)
+        self._start_engine(history)
+
+    def _start_engine(self, history: History) -> None:
+        name = type(self).__name__
+        if hasattr(self, "_engine"):  # a load keeps the weights, flattened or not
+            flattening = self._engine.flattening
+        else:
+            flattening = Flattening(self._algorithm, name, self._has_original)
+            for group in getattr(self, "param_groups", ()):
+                flattening.add(group)
+        self._engine = Engine(self._algorithm, name, history, flattening)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

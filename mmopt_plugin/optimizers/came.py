@@ -26,8 +26,8 @@ _ARGUMENTS = dict(
     "such tensor as dimension 0 by the rest.",
     bias_correction="divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits CAME.",
     cautious="move only the elements whose momentum agrees in sign with their gradient, and those further.",
-    step_limit="no element moves by more than this many times the lr in one step, decay aside. Set 1 to "
-    "fine-tune: elements whose gradients are steady would otherwise move by hundreds of times the lr.",
+    step_limit="no element moves by more than this many times the lr in one step, decay aside. Under "
+    "None, elements whose gradients are steady can move by hundreds of times the lr.",
 )
 _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 
@@ -199,12 +199,14 @@ class CautiousCAME(_CAME):
         u ← g · approx(R, C) · sqrt(c2),  then the same clip, m, R' and C'
         d ← (m / c1) · approx(R', C') · sqrt(c3)
         k ← 1 where m·g > 0, else 0
-        p ← p·(1 − lr·λ) − lr · d · k / max(Σk / (number of elements with g ≠ 0), 1e-3)
+        s ← max(Σk / (number of elements with g ≠ 0), 0.25)
+        p ← p·(1 − lr·λ) − lr · clamp(d · k / s, ±step_limit)
 
     The mask is from Liang et al. 2024, *Cautious Optimizers* (arXiv 2411.16085).
     """
 
     _algorithm = came(bits=None)
+    _has_original = False
 
     def __init__(
         self,
@@ -221,7 +223,7 @@ class CautiousCAME(_CAME):
         factoring: str = "rows",
         bias_correction: bool = True,
         cautious: bool = True,
-        step_limit: float | None = None,
+        step_limit: float | None = 1.0,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,

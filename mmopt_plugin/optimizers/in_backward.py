@@ -34,7 +34,7 @@ class StepInBackwardHandle:
     def grad_norm(self) -> Tensor | None:
         """The last step's true global norm before clipping, on the device, without any bad gradient.
 
-        None before the first step, and without ``max_grad_norm``.
+        None before the first step, and under ``max_grad_norm=None``.
         """
         return self._hooks.clip.norm if self._hooks.clip else None
 
@@ -46,7 +46,7 @@ class StepInBackwardHandle:
 
 
 def step_in_backward(
-    optimizer: Optimizer, *, max_grad_norm: float | None = None, accumulation_steps: int | None = None
+    optimizer: Optimizer, *, max_grad_norm: float | None, accumulation_steps: int | None = None
 ) -> StepInBackwardHandle:
     """Step the weights during ``backward()``, a few percent of them at a time, and free their gradients.
 
@@ -57,7 +57,8 @@ def step_in_backward(
     Args:
         optimizer: any of this package's optimizers, also as accelerate has prepared it.
         max_grad_norm: clip by an estimate of the global norm, from the gradients that have arrived. It
-            replaces your own clipping, which would find no gradients. ``math.inf`` only measures the norm.
+            replaces your own clipping, which would find no gradients, so it has no default. ``None`` turns
+            clipping off, and ``math.inf`` only measures the norm.
         accumulation_steps: how many ``backward()`` calls make a step. One copy of the gradients is held
             between them. The default is 1, or accelerate's setting.
 

@@ -43,13 +43,14 @@ class CautiousMuon(FusedOptimizer):
         d ← 0.2 · sqrt(longer side) · NewtonSchulz(u / ‖u‖),  part by part
         R ← running row means (0.95) of d²;   d ← d / sqrt(R),  scaled back to its norm
         k ← 1 where d·g > 0, else 0
-        p ← p·(1 − lr·λ) − lr · d · k / max(Σk / (number of elements with g ≠ 0), 1e-3)
+        p ← p·(1 − lr·λ) − lr · d · k / max(Σk / (number of elements with g ≠ 0), 0.25)
 
     Muon is from Jordan et al. 2024, its scale from Liu et al. 2025 (arXiv 2502.16982), the rows from NorMuon
     (2510.05491), the splitting from CMuon (2608.02502), and the mask from Liang et al. 2024 (2411.16085).
     """
 
     _algorithm = MUON
+    _has_original = False
     _sorted_groups = 0
 
     def __init__(

@@ -1,7 +1,8 @@
-"""Reads the checkpoints of torch and bitsandbytes. An algorithm adds what is particular to its original."""
+"""Reads the checkpoints of torch and bitsandbytes, and what bitsandbytes has noted about single weights."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,28 @@ _UNREAD_SETTINGS = (
     *("step", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"),
     *("alpha", "t_alpha", "t_beta3"),
 )
+
+
+def bitsandbytes_overrides(param: Tensor) -> dict[str, Any]:
+    """What bitsandbytes' ``GlobalOptimManager`` holds for this weight, in our settings.
+
+    Its ``StableEmbedding`` and peft's LoRA+ ask for 32-bit state in that way.
+    """
+    if (library := sys.modules.get("bitsandbytes.optim")) is None:
+        return {}
+    manager, asked = library.GlobalOptimManager.get_instance(), {}
+    for module, name, config in manager.module_weight_config_triple:
+        if getattr(module, name, None) is param:
+            asked.update(config)
+    asked.update(manager.pid2config.get(id(param), {}))
+    if asked.pop("optim_bits", None) == 32:
+        asked["min_8bit_size"] = param.numel() + 1
+    if others := sorted(asked.keys() - {"min_8bit_size"}):
+        raise ValueError(
+            f"bitsandbytes' GlobalOptimManager sets {others} for a weight of shape {tuple(param.shape)}. "
+            "Give that weight a parameter group with these settings instead"
+        )
+    return asked
 
 
 def keys_of(states: Sequence[Mapping[str, Any]]) -> set[str]:

@@ -56,6 +56,13 @@ def conformed(
     return result
 
 
+def scale_state(state: Mapping[str, Any], factors: Mapping[str, float], *, power: int) -> None:
+    """Multiply the named tensors in place by their factors to this power. A code's scales stand in for it."""
+    for name, factor in factors.items():
+        if name in state and factor and power:
+            local(state.get(scale_key(name), state[name])).mul_(factor**power)
+
+
 def with_memory(tensor: Tensor, what: str) -> Tensor:
     """Offloading may free a tensor's memory and leave its shape. torch itself crashes on reading one."""
     rows = local(tensor)

@@ -35,7 +35,7 @@ def textbook(steps, max_norm):
                 squares[i] = grads[i].double().square().sum().item()
                 total, seen = total + squares[i], seen + shares[i]
                 clipped[i] = grads[i] * min(1, max_norm / (math.sqrt(total / seen) + 1e-6))
-        shares = [0.9 * share + 0.1 * square / total for share, square in zip(shares, squares, strict=True)]
+        shares = [0.9 * w + 0.1 * q / total if q else w for w, q in zip(shares, squares, strict=True)]
         yield clipped, math.sqrt(total)
 
 
@@ -61,6 +61,16 @@ def test_the_equations(fault, device):
             torch.testing.assert_close(moved, 0 * moved if clipped is None else clipped, rtol=1e-4, atol=0)
             param.detach().zero_()
     assert plain_descent.nonfinite_count == (not isinstance(fault, str))
+
+
+@pytest.mark.parametrize("otherwise", [None, torch.zeros(8)], ids=["absent", "zero"])
+def test_a_rarely_trained_head_is_not_clipped_while_the_norm_is_below_the_limit(otherwise):
+    params = body, head = [torch.zeros(size, requires_grad=True) for size in (24, 8)]
+    step_in_backward(descent := PytorchLARS(params, lr=1.0, max_unorm=0.0), max_grad_norm=10.0)
+    for step in range(201):
+        backward(params, [torch.ones(24), otherwise if step % 100 else torch.ones(8)])
+        descent.step()
+    assert (body == -201).all() and (head == -3).all()
 
 
 def test_gradients_that_are_left_for_step_get_torchs_own_clip():

@@ -51,7 +51,7 @@ def train(case, backend, dtype, *, in_backward, steps=2, **options):
     model = Network(**options).to(backend.device, dtype)
     run = Run(case, backend, params=list(model.parameters()))
     schedule = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
-    handle = step_in_backward(run.optimizer) if in_backward else None
+    handle = step_in_backward(run.optimizer, max_grad_norm=None) if in_backward else None
     for step in range(steps):
         model(step).backward()
         assert all((param.grad is None) == in_backward for param in run.params)
@@ -68,7 +68,7 @@ def stepping():
     """A model and an optimizer that steps in its backward pass."""
     model = Network()
     optimizer = Lion(model.parameters(), lr=0.01)
-    handle = step_in_backward(optimizer)
+    handle = step_in_backward(optimizer, max_grad_norm=None)
     yield model, optimizer, handle
     handle.remove()
 
@@ -111,7 +111,7 @@ def test_gradients_wait_until_they_fill_a_bucket_and_none_outlasts_backward(laye
         param.register_post_accumulate_grad_hook(
             lambda _: alive.append(sum(p.grad is not None for p in model.parameters()))
         )
-    step_in_backward(optimizer := Lion(model.parameters()))
+    step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=None)
     deep_loss(model).backward()
     assert alive == [1 + number % bucket for number in range(layers)]
     assert steps_of(optimizer) == [1] * layers and all(p.grad is None for p in model.parameters())
@@ -126,7 +126,7 @@ def test_buckets_and_accumulation_keep_a_plain_steps_bits(micro_batches, device)
         model = deep_network(4, device=device)
         runs.append(run := Run(BY_NAME["CautiousCAME"], Backend("auto"), params=list(model.parameters())))
         if in_backward:
-            step_in_backward(run.optimizer, accumulation_steps=micro_batches)
+            step_in_backward(run.optimizer, accumulation_steps=micro_batches, max_grad_norm=None)
         for count in (micro_batches, max(micro_batches - 1, 1), micro_batches):
             for number in range(1, count + 1):
                 deep_loss(model, number).backward()
@@ -139,7 +139,7 @@ def test_buckets_and_accumulation_keep_a_plain_steps_bits(micro_batches, device)
 @pytest.mark.parametrize("owner", ["optimizer", "model", "optimizer, in place"])
 def test_zero_grad_starts_an_accumulation_again(owner):
     model = Network()
-    step_in_backward(optimizer := Lion(model.parameters()), accumulation_steps=2)
+    step_in_backward(optimizer := Lion(model.parameters()), accumulation_steps=2, max_grad_norm=None)
     model().backward()
     (model if owner == "model" else optimizer).zero_grad(set_to_none="in place" not in owner)
     for steps in (0, 1):
@@ -187,6 +187,46 @@ def test_zero_grad_cannot_take_back_a_whole_backward_pass(stepping):
         model().backward()
 
 
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_generators_loss_is_refused_although_the_discriminator_has_an_unused_weight(reentrant):
+    model, unused = nn.Linear(4, 4), nn.Parameter(torch.ones(3))
+    step_in_backward(optimizer := Lion([*model.parameters(), unused]), max_grad_norm=None)
+    inputs = torch.ones(4, requires_grad=True)
+
+    def backward():
+        (
+            model(inputs) if reentrant is None else checkpoint(model, inputs, use_reentrant=reentrant)
+        ).sum().backward()
+
+    backward()
+    optimizer.step()
+    backward()  # the generator's
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="another gradient"):
+        backward()
+    assert steps_of(optimizer) == [2, 2, 0]
+
+
+def test_training_goes_on_after_an_error_between_reentrant_checkpoints():
+    def backward(fails):
+        hidden = checkpoint(model[0], torch.ones(2, 512, requires_grad=True), use_reentrant=True)
+        hidden.register_hook(lambda grad: 1 / 0 if fails else grad)
+        checkpoint(model[1:], hidden, use_reentrant=True).sum().backward()
+
+    model = deep_network(4)
+    step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=None)
+    with pytest.raises(ZeroDivisionError):
+        backward(fails=True)
+    optimizer.zero_grad()
+    backward(fails=False)
+    assert steps_of(optimizer) == [1, 2, 2, 2]
+
+
+def test_clipping_must_be_chosen():
+    with pytest.raises(TypeError, match="max_grad_norm"):
+        step_in_backward(Lion(weights([(3,)])))
+
+
 def test_a_dropped_model_and_optimizer_are_freed():
     model = Network()
     handle = step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=1.0)
@@ -200,7 +240,7 @@ def test_a_dropped_model_and_optimizer_are_freed():
 
 def test_a_dropped_optimizer_lets_go_of_its_model_at_once():
     model = Network()
-    step_in_backward(optimizer := Lion(model.parameters()))
+    step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=None)
     model().backward()
     optimizer.step()
     del optimizer
@@ -211,7 +251,7 @@ def test_a_dropped_optimizer_lets_go_of_its_model_at_once():
 def test_remove_goes_back_to_plain_steps(stepping):
     model, optimizer, handle = stepping
     with pytest.raises(RuntimeError, match="already"):
-        step_in_backward(optimizer)
+        step_in_backward(optimizer, max_grad_norm=None)
     handle.remove()
     model().backward()
     assert not optimizer.state and nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
@@ -221,7 +261,7 @@ def test_a_weight_unfrozen_later_is_stepped_and_then_hooked():
     model = Network()
     model.bias.requires_grad_(False)
     optimizer = Lion(model.parameters())
-    handle = step_in_backward(optimizer)
+    handle = step_in_backward(optimizer, max_grad_norm=None)
     model.bias.requires_grad_()
     for is_hooked in (False, True):
         model().backward()
@@ -259,7 +299,7 @@ def test_a_weight_in_two_reentrant_checkpoints_is_refused():
 def test_nothing_is_patched_and_the_log_says_once_what_is_ruled_out(caplog):
     before = nn.utils.clip_grad_norm_, torch.amp.GradScaler.scale
     model = Network()
-    step_in_backward(optimizer := Lion(model.parameters()))
+    step_in_backward(optimizer := Lion(model.parameters()), max_grad_norm=None)
     for _ in range(2):
         model().backward()
         optimizer.step()
@@ -275,7 +315,7 @@ def test_the_documented_way_to_use_a_weight_before_the_layer_that_trains_it(reen
         model = deep_network(8)
         runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list(model.parameters())))
         if in_backward:
-            step_in_backward(run.optimizer)
+            step_in_backward(run.optimizer, max_grad_norm=None)
         for step in range(3):
             hidden, frozen = model[0](noise((2, 512), step)), model[-1].weight.detach().clone()
             hidden = checkpoint(lambda x, w=frozen: (x @ w).tanh(), hidden, use_reentrant=reentrant)
@@ -287,7 +327,7 @@ def test_the_documented_way_to_use_a_weight_before_the_layer_that_trains_it(reen
 
 def test_a_stepped_weight_that_autograd_has_saved_is_an_error():
     model = deep_network(8)
-    handle = step_in_backward(Lion(model.parameters()))
+    handle = step_in_backward(Lion(model.parameters()), max_grad_norm=None)
     loss = model[1:](model[0](noise((2, 512), 0)) @ model[-1].weight.detach()).sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
@@ -313,7 +353,7 @@ def test_another_models_scaler_is_no_obstacle(stepping):
 
 def test_a_newer_optimizer_takes_over_and_the_older_says_so_if_it_is_used(stepping):
     model, older, _ = stepping
-    handle = step_in_backward(newer := Lion(model.parameters()))
+    handle = step_in_backward(newer := Lion(model.parameters()), max_grad_norm=None)
     model().backward()
     newer.step()
     assert steps_of(newer) == [1] * 3 and not older.state
@@ -335,7 +375,7 @@ def test_ddp_on_one_process_gets_a_plain_steps_bits(options, caplog):
             model = nn.parallel.DistributedDataParallel(deep_network(8), **options)
             runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list(model.parameters())))
             if in_backward:
-                step_in_backward(run.optimizer)
+                step_in_backward(run.optimizer, max_grad_norm=None)
             for step in range(3):
                 model(noise((2, 512), step)).square().mean().backward()
                 run.optimizer.step()
@@ -358,7 +398,7 @@ def test_accelerates_prepared_optimizer_brings_its_accumulation(accelerate):
         runs.append(run := Run(BY_NAME["AdamW"], CPU, params=list((model := Network()).parameters())))
         model, optimizer = accelerator.prepare(model, run.optimizer)
         if in_backward:
-            step_in_backward(optimizer)
+            step_in_backward(optimizer, max_grad_norm=None)
         for step in range(4):
             with accelerator.accumulate(model):
                 accelerator.backward(model(step))
@@ -372,7 +412,10 @@ def test_accelerates_loss_scaler_is_refused_at_once(accelerate):
     accelerate.Accelerator(cpu=True)
     scaler = torch.amp.GradScaler("cpu")
     with pytest.raises(RuntimeError, match="loss scaler"):
-        step_in_backward(accelerate.optimizer.AcceleratedOptimizer(Lion(weights([(3,)])), scaler=scaler))
+        step_in_backward(
+            accelerate.optimizer.AcceleratedOptimizer(Lion(weights([(3,)])), scaler=scaler),
+            max_grad_norm=None,
+        )
 
 
 @pytest.mark.parametrize(
@@ -380,7 +423,7 @@ def test_accelerates_loss_scaler_is_refused_at_once(accelerate):
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=f"Invalid {next(iter(setting))}"):
-        step_in_backward(Lion(weights([(3,)])), **setting)
+        step_in_backward(Lion(weights([(3,)])), **dict(max_grad_norm=None) | setting)
 
 
 @pytest.mark.gpu
@@ -389,7 +432,7 @@ def test_capture_in_a_cuda_graph_is_refused_before_anything_changes(how, monkeyp
     run = Run(BY_NAME["Lion"], Backend("reference", "cuda")).steps(1)
     (param,), before = run.params, run.snapshot()
     if how == "in backward":
-        step_in_backward(run.optimizer)
+        step_in_backward(run.optimizer, max_grad_norm=None)
     calls = {"step": run.optimizer.step, "step_parameter": lambda: run.optimizer.step_parameter(param)}
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="CUDA graph"):
@@ -419,9 +462,9 @@ def test_a_disabled_scaler_is_no_obstacle(stepping):
 def test_what_cannot_step_in_backward_says_why():
     (param,) = weights([(3,)])
     with pytest.raises(TypeError, match=r"mmopt_plugin\.AdamW"):
-        step_in_backward(torch.optim.AdamW([param]))
+        step_in_backward(torch.optim.AdamW([param]), max_grad_norm=None)
     with pytest.raises(RuntimeError, match="share their memory"):
-        step_in_backward(Lion([param, nn.Parameter(param.data)]))
+        step_in_backward(Lion([param, nn.Parameter(param.data)]), max_grad_norm=None)
 
 
 def test_the_example_runs():

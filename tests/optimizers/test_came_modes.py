@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as dcp_state
-from support.optimizer_cases import BY_NAME, DATA, Backend, Run, assert_same_bits, every_backend, weights
+from support.optimizer_cases import (
+    BY_NAME,
+    DATA,
+    Backend,
+    Run,
+    assert_same_bits,
+    every_backend,
+    noise,
+    weights,
+)
 
 from mmopt_plugin import CAME, CAMEWrapper, CautiousCAME
 
@@ -40,9 +49,13 @@ def test_a_distributed_checkpoint_loads_into_any_mode(saved_name, name, flatten,
     dcp.save(saved, checkpoint_id=tmp_path)
     dcp.load(loaded, checkpoint_id=tmp_path)
     dcp_state.set_optimizer_state_dict(model, second.optimizer, loaded, options=options)
-    assert_same_bits(second.state_tensors(), first.state_tensors())
+    if (saved_name, name) == ("CautiousCAME", "CAME8BitWrapper"):  # the correction moves into the state
+        exported = (run.optimizer.export_state_dict()["state"] for run in (second, first))
+        torch.testing.assert_close(*exported)
+    else:
+        assert_same_bits(second.state_tensors(), first.state_tensors())
     assert second.optimizer.param_groups[0].get("cautious", False) is (name == "CautiousCAME")
-    assert ("factor of" in caplog.text) == (name != saved_name)
+    assert ("continues with" in caplog.text) == (name != saved_name)
 
 
 def test_a_factoring_that_comes_with_a_checkpoint_is_announced(caplog):
@@ -61,7 +74,7 @@ def test_adamws_mask_comes_from_the_constructor_and_a_change_is_announced(caplog
 
 
 @pytest.mark.parametrize("saved_corrected", [False, True])
-def test_a_change_of_correction_is_announced_with_the_true_factor(saved_corrected, caplog):
+def test_turning_the_correction_off_keeps_the_step_size_and_on_announces_its_factor(saved_corrected, caplog):
     case, settings = (
         BY_NAME["CAMEWrapper"],
         dict(weight_decay=0.0, clip_threshold=1e-3),
@@ -71,9 +84,10 @@ def test_a_change_of_correction_is_announced_with_the_true_factor(saved_correcte
     changed.set_weights([halfway])
     with pytest.warns(UserWarning, match=f"bias_correction={not saved_corrected}"):
         changed.optimizer.load_state_dict(kept.optimizer.state_dict())
-    (factor,) = re.findall(r"factor of ([\d.]+\d)", caplog.text)
+    (factor,) = re.findall(r"factor of ([\d.]+\d)", caplog.text) or [1]
+    assert (factor == 1) == saved_corrected
     moved = [(run.steps(1, first=30).snapshot()[0] - halfway).norm().item() for run in (changed, kept)]
-    assert moved[0] / moved[1] == pytest.approx(float(factor), rel=0.01)
+    assert moved[0] / moved[1] == pytest.approx(float(factor), rel=0.03 if saved_corrected else 0.01)
 
 
 def test_the_originals_count_as_uncorrected_and_an_unchanged_run_is_quiet(caplog):
@@ -83,7 +97,7 @@ def test_the_originals_count_as_uncorrected_and_an_unchanged_run_is_quiet(caplog
     theirs.optimizer = pytest.importorskip("came_pytorch").CAME(theirs.params, lr=1e-3)
     with pytest.warns(UserWarning, match="bias_correction=True.*factor.*cautious=True"):
         ours.optimizer.load_state_dict(theirs.steps(2).optimizer.state_dict())
-    with pytest.warns(UserWarning, match="bias_correction=False.*factor"):
+    with pytest.warns(UserWarning, match="cautious=False"):
         ours.optimizer.export_state_dict()
 
 
@@ -101,8 +115,9 @@ def test_the_log_names_the_rule_only_where_the_rules_differ(cls, rule, caplog):
 @every_backend
 @pytest.mark.parametrize("name", ["CautiousCAME", "AdamW"])
 def test_rows_without_a_gradient_do_not_inflate_a_cautious_step(name, backend):
-    run = Run(BY_NAME[name], backend, [(100, 40)], weight_decay=0.0, cautious=True)
-    plain = Run(BY_NAME[name], backend, [(100, 40)], weight_decay=0.0, cautious=False)
+    free = dict(step_limit=None) if name == "CautiousCAME" else {}
+    run = Run(BY_NAME[name], backend, [(100, 40)], weight_decay=0.0, cautious=True, **free)
+    plain = Run(BY_NAME[name], backend, [(100, 40)], weight_decay=0.0, cautious=False, **free)
     for each in (run, plain):  # at the first step, all that have a gradient agree with it
         each.set_gradients(0)
         each.params[0].grad[2:] = 0
@@ -130,6 +145,24 @@ def test_step_limit_holds_back_elements_whose_gradient_is_steady(backend):
     assert furthest[None] > 100 and furthest[1] == pytest.approx(1, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "most"),
+    [("CautiousCAME", {}, 1.001), ("CautiousMuon", {}, 6), ("AdamW8bit", dict(cautious=True), 4.5)],
+)
+def test_a_gradient_that_changes_sign_moves_no_weight_far(name, settings, most):
+    """Only one element then agrees with its momentum, and it must not take the whole tensor's step."""
+    run = Run(BY_NAME[name], CPU, [(64, 64), (512,)], weight_decay=0.0, **settings)
+    for step in range(30):
+        before = run.snapshot()
+        for param in run.params:
+            param.grad = noise(param.shape, 0) * (1 if step < 25 else -0.1)
+            param.grad.view(-1)[0] = 1.0
+        run.optimizer.step()
+        assert (
+            max((now - then).abs().max() for now, then in zip(run.params, before, strict=True)) < most * 1e-2
+        )
+
+
 def test_step_limit_comes_from_the_constructor_and_adds_no_entry_to_a_distributed_checkpoint(
     tmp_path, caplog
 ):
@@ -145,7 +178,7 @@ def test_step_limit_comes_from_the_constructor_and_adds_no_entry_to_a_distribute
 
 
 def test_a_corrected_first_step_is_about_the_lr_for_matrices_and_vectors_alike():
-    run = Run(BY_NAME["CautiousCAME"], CPU, [(64, 64), (64,)], lr=1e-2, weight_decay=0.0).steps(1)
+    run = Run(BY_NAME["CautiousCAME"], CPU, [(64, 64), (64,)], weight_decay=0.0, step_limit=None).steps(1)
     assert isinstance(run.optimizer, CautiousCAME)
     for now, start in zip(run.snapshot(), run.start, strict=True):
         assert (now - start).square().mean().sqrt().item() == pytest.approx(1e-2, rel=0.15)

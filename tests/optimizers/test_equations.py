@@ -31,7 +31,7 @@ def by_the_book(case, run, steps, **settings):
     if case.name == "CAME":
         settings.setdefault("factoring", "trailing")
     if case.name.startswith("CautiousCAME"):
-        settings = dict(factoring="rows", bias_correction=True, cautious=True) | settings
+        settings = dict(factoring="rows", bias_correction=True, cautious=True, step_limit=1) | settings
     results = []
     for index, start in enumerate(run.start):
         grads = [gradient(start.shape, index, step).double().numpy() for step in range(steps)]
@@ -84,6 +84,7 @@ OPTIONS = [
     ("CAME8BitWrapper", dict(factoring="rows", bias_correction=True)),
     ("CautiousCAME", dict(cautious=False)),
     ("CautiousCAME", dict(step_limit=0.7)),
+    ("CautiousCAME", dict(step_limit=None)),
     ("CAMEWrapper", dict(step_limit=0.3)),
     ("CAME", dict(step_limit=0.3, cautious=True)),
     ("CautiousMuon", dict(cautious=False)),

@@ -5,6 +5,7 @@ import pkgutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.optimizer_cases import noise, through_a_file
 
 import mmopt_plugin
@@ -79,3 +80,57 @@ def test_lions_further_arguments_add_no_key_to_a_checkpoint():
 def test_what_lion_cannot_do_is_refused_with_the_cure(cls, group, settings, cure):
     with pytest.raises(ValueError, match=cure):
         cls([dict(params=[torch.ones(2)], **group)], **settings)
+
+
+@pytest.fixture
+def bitsandbytes():
+    library = pytest.importorskip("bitsandbytes")
+    yield library
+    library.optim.GlobalOptimManager.get_instance().initialize()
+
+
+def stepped(model, cls, **settings):
+    optimizer = cls(model.parameters(), lr=0.01, **settings)
+    model(torch.arange(80)).square().mean().backward()
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("AdamW8bit", {}), ("Lion8bit", {}), ("LARS8bit", dict(momentum=0.9))]
+)
+def test_a_stable_embedding_keeps_32_bits_as_in_bitsandbytes(name, settings, bitsandbytes):
+    model = torch.nn.Sequential(bitsandbytes.nn.StableEmbedding(80, 64), torch.nn.Linear(64, 64))
+    ours = stepped(model, getattr(mmopt_plugin, name), backend="reference", **settings)
+    ours.load_state_dict(ours.state_dict())
+    theirs = stepped(model, getattr(bitsandbytes.optim, name), **settings)
+    for layer, size in zip(model, (4, 1), strict=True):
+        momentum = ours.state[layer.weight]["momentum_buffer" if settings else "exp_avg"]
+        assert momentum.itemsize == theirs.state[layer.weight]["state1"].itemsize == size
+
+
+def test_another_override_of_bitsandbytes_is_refused(bitsandbytes):
+    model = torch.nn.Embedding(80, 64)
+    bitsandbytes.optim.GlobalOptimManager.get_instance().override_config(model.weight, "lr", 0.5)
+    with pytest.raises(ValueError, match=r"GlobalOptimManager sets \['lr'\]"):
+        stepped(model, mmopt_plugin.AdamW8bit)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_distributed_8bit_codes_are_not_taken_for_32bit_state_and_migrate(bitsandbytes, tmp_path):
+    """Earlier releases kept a StableEmbedding's state in 8 bits, as they kept a plain one's."""
+
+    def loaded():
+        optimizer = stepped(model, mmopt_plugin.AdamW8bit, backend="reference")
+        dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
+        optimizer.load_state_dict(state)
+        return optimizer
+
+    model, manager = torch.nn.Embedding(80, 64), bitsandbytes.optim.GlobalOptimManager.get_instance()
+    earlier = stepped(model, mmopt_plugin.AdamW8bit, backend="reference")
+    dcp.save(earlier.state_dict(), checkpoint_id=tmp_path)
+    manager.register_module_override(model, "weight", dict(optim_bits=32))
+    with pytest.raises(ValueError, match="8-bit codes without their scales"):
+        loaded()
+    manager.override_config(model.weight, "optim_bits", 8)
+    torch.testing.assert_close(loaded().state_dict()["state"], earlier.state_dict()["state"], rtol=0, atol=0)

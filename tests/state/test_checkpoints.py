@@ -91,6 +91,8 @@ def test_classes_of_one_algorithm_load_each_others(source, target):
         for key in ("bias_correction", "cautious")
         if source.algorithm == "CAME"
     }
+    if modes:
+        modes["step_limit"] = 1 if modes["cautious"] else None
     resumed, halfway = Run(target, CPU, shapes, **modes), original.snapshot()
     resumed.set_weights(halfway)
     resumed.optimizer.load_state_dict(through_a_file(original.optimizer.state_dict()))

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
-from support.optimizer_cases import DATA
+import torch.distributed.checkpoint as dcp
+from support.one_process import group_of_one
+from support.optimizer_cases import DATA, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from mmopt_plugin import AdamW, AdamW8bit, CAME8BitWrapper
+from mmopt_plugin import AdamW, AdamW8bit, CAME8BitWrapper, build_optimizer
 
 GRADIENTS = dict(a=1.0, b=2.0, c=3.0)
 
@@ -85,6 +87,58 @@ def test_the_position_decides_where_names_cannot(case):
     optimizer = AdamW(model.parameters()) if case == "loaded without names" else named(model, rename)
     optimizer.load_state_dict(saved)
     assert momenta(model, optimizer) == dict(a=1.0, c=2.0)
+
+
+def constructed(order, name="AdamW", constructor="ParamwiseConstructor", **rules):
+    model = layers(order)
+    cfg = dict(type=name, lr=0.1, betas=(0.0, 0.9), constructor=constructor, paramwise_cfg=rules)
+    if name == "ZeRO":
+        cfg.update(type="ZeroRedundancyOptimizer", optimizer_type="AdamW")
+    return model, build_optimizer(model, cfg)
+
+
+FAST_A = dict(custom_keys={"a.": dict(lr_mult=2)})
+
+
+@pytest.mark.parametrize("constructor", ["ParamwiseConstructor", "MyOptimizerConstructor"])
+@pytest.mark.parametrize("name", ["AdamW", "mmopt_plugin.AdamW", "ZeRO"])
+def test_our_constructors_give_layers_that_changed_places_their_own_state_and_lr(name, constructor):
+    with group_of_one():
+        earlier = stepped(*constructed("abc", name, constructor, **FAST_A))
+        if name == "ZeRO":
+            earlier.consolidate_state_dict()
+        model, optimizer = constructed("cba", name, constructor, **FAST_A)
+        optimizer.load_state_dict(through_a_file(earlier.state_dict()))
+    assert momenta(model, getattr(optimizer, "optim", optimizer)) == GRADIENTS
+    lrs = {weight: group["lr"] for group in optimizer.param_groups for weight in group["params"]}
+    assert [lrs[model[each].weight] for each in "abc"] == [0.2, 0.1, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("order", "rules", "message"),
+    [
+        ("ac", FAST_A, "only the checkpoint has 'b.weight'"),
+        ("abc", dict(custom_keys={"b.": dict(lr_mult=2)}), "groups 'a.weight' with other weights"),
+        ("cba", FAST_A, "a saved scheduler knows groups only by their place"),
+    ],
+)
+def test_our_constructors_refuse_what_names_cannot_mend(order, rules, message):
+    earlier = stepped(*constructed("abc", **FAST_A))
+    torch.optim.lr_scheduler.LambdaLR(earlier, lambda step: 1.0)
+    with pytest.raises(ValueError, match=message):
+        constructed(order, **rules)[1].load_state_dict(earlier.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_names_add_no_entry_to_a_distributed_checkpoint(tmp_path):
+    dcp.save(
+        stepped(model := layers("abc"), torch.optim.AdamW(model.parameters(), betas=(0.0, 0.9))).state_dict(),
+        checkpoint_id=tmp_path,
+    )
+    model, optimizer = constructed("abc")
+    dcp.load(state := stepped(model, optimizer).state_dict(), checkpoint_id=tmp_path)
+    optimizer.load_state_dict(state)
+    assert momenta(model, optimizer) == GRADIENTS and optimizer.param_groups[0]["lr"] == 1e-3
 
 
 def test_named_groups_that_changed_places_are_refused():

@@ -159,7 +159,7 @@ def test_state_moves_between_whole_and_sharded(name, ranks):
     assert ranks[3].run(on_rank.moves_between_whole_and_sharded_state, name) == [None] * 3
 
 
-@every_distinct_case
+@pytest.mark.parametrize("case", [c for c in DISTINCT if c.algorithm != "Muon"], ids=lambda case: case.name)
 def test_an_export_of_shards_is_that_of_one_process(case, ranks):
     assert ranks[3].run(on_rank.exports_like_one_process, case.name) == [None] * 3
 
@@ -198,6 +198,28 @@ def test_fsdp1_gets_one_warning_where_it_changes_the_rule(use_orig_params, ranks
     for (message,) in ranks[2].run(on_rank.warnings_under_fsdp1, "CAMEWrapper", use_orig_params):
         assert "FSDP1" in message and "fully_shard" in message
     assert ranks[2].run(on_rank.warnings_under_fsdp1, "Lion", use_orig_params) == [[], []]
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("name", ["CautiousCAME", "CautiousMuon"])
+def test_fsdp1_is_refused_where_no_original_does_the_same(name, use_orig_params, ranks):
+    for message in ranks[2].run(on_rank.refusal_under_fsdp1, name, use_orig_params):
+        assert "FSDP1" in message and "fully_shard" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("CautiousCAME", {}), ("CautiousMuon", {}), ("CAMEWrapper", dict(cautious=True))]
+)
+def test_a_flat_buffer_is_refused_at_every_step_but_dropping_a_groups_matrices_is_not(name, settings):
+    run = Run(BY_NAME[name], Backend("reference"), [(4, 4), (4,)], **settings)
+    del run.optimizer.param_groups[0]["params"][0]
+    run.steps(1)
+    (flat,) = run.optimizer.param_groups[0]["params"] = weights([(20,)])
+    flat.grad = torch.ones(20)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="DeepSpeed"):
+            run.optimizer.step()
+    assert torch.equal(flat, *weights([(20,)]))
 
 
 def test_weights_swapped_for_a_flat_buffer_get_one_warning(recwarn):

@@ -223,7 +223,7 @@ def exports_like_one_process(name):
 
 def refuses_to_step_in_backward():
     with pytest.raises(RuntimeError, match=r"before its gradient is averaged.*fully_shard"):
-        step_in_backward(Training("Lion").optimizer)
+        step_in_backward(Training("Lion").optimizer, max_grad_norm=None)
 
 
 def blocks_in_backward(name, mesh_shape, *, in_backward=True, sharded=True, **options):
@@ -235,7 +235,7 @@ def blocks_in_backward(name, mesh_shape, *, in_backward=True, sharded=True, **op
     for module in [*model, model] if sharded else ():
         fully_shard(module, mesh=mesh_of(mesh_shape))
     optimizer = BY_NAME[name].cls(model.parameters(), lr=1.0 if "LARS" in name else 1e-3)
-    handle = step_in_backward(optimizer, **options) if in_backward else None
+    handle = step_in_backward(optimizer, **options, max_grad_norm=None) if in_backward else None
     for step in range(2):
         with _Traffic() as traffic:
             for micro_batch in range(options.get("accumulation_steps", 1)):
@@ -286,3 +286,10 @@ def warnings_under_fsdp1(name, use_orig_params):
             model(torch.ones(2, 8)).sum().backward()
             optimizer.step()
     return [str(warning.message) for warning in caught if name in str(warning.message)]
+
+
+def refusal_under_fsdp1(name, use_orig_params):
+    try:
+        return warnings_under_fsdp1(name, use_orig_params)
+    except RuntimeError as error:
+        return str(error)

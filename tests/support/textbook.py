@@ -8,7 +8,7 @@ import numpy as np
 
 def caution(m, g):
     agrees = m * g > 0
-    return agrees / max(agrees.sum() / max(np.count_nonzero(g), 1), 1e-3)
+    return agrees / max(agrees.sum() / max(np.count_nonzero(g), 1), 0.25)
 
 
 def adamw(p, grads, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, cautious=False, amsgrad=False,
@@ -25,7 +25,8 @@ def adamw(p, grads, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, cautiou
 
 def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_threshold=1.0, weight_decay=0.0,
          factoring="matrix", weight_decouple=True, fixed_decay=False, ams_bound=False,
-         bias_correction=False, cautious=False, step_limit=np.inf):  # fmt: skip
+         bias_correction=False, cautious=False, step_limit=None):  # fmt: skip
+    step_limit = step_limit or np.inf
     shape = p.shape
     if factoring == "matrix" and shape[2:] == (1, 1):
         p = p.reshape(shape[:2])

@@ -16,7 +16,7 @@ TUNING_SEED, REPORTED_SEEDS = 0, (1, 2)
 _BERT, _VIT = "google/bert_uncased_L-2_H-128_A-2", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _LANGUAGE = ("CautiousMuon", "torch-Muon", "CautiousCAME")
 _DIFFUSION = (*_LANGUAGE, "CAME8BitWrapper")
-_FINE_TUNING = ("CautiousCAME-step-limit", "CautiousCAME", "CautiousMuon", "AdamW8bit")
+_FINE_TUNING = ("CautiousCAME", "CautiousCAME-no-step-limit", "CautiousMuon", "AdamW8bit")
 
 
 @dataclasses.dataclass(frozen=True)

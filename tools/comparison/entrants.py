@@ -36,7 +36,7 @@ ENTRANTS = {
     "torch-Muon": Entrant(_MUON, dict(adjust_lr_fn="match_rms_adamw"), 2),
     "CautiousMuon": _ours("CautiousMuon"),
     "CautiousCAME": _ours("CautiousCAME"),
-    "CautiousCAME-step-limit": _ours("CautiousCAME", step_limit=1.0),
+    "CautiousCAME-no-step-limit": _ours("CautiousCAME", step_limit=None),
     "CautiousCAME-4-bits": _ours("CautiousCAME", optim_bits=4),
     "CAME8BitWrapper": _ours("CAME8BitWrapper", 1 / 8),
     "AdamW8bit": _ours("AdamW8bit"),
