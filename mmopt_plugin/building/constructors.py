@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mmopt_plugin.building import freezing
-from mmopt_plugin.building.group_names import add_names
 from mmopt_plugin.building.groups import ParamSettings, describe, log_groups, merged_groups, one_group_each
+from mmopt_plugin.building.named_state import NamedState
 from mmopt_plugin.building.optim_wrappers import (
     WHOLE_MODEL,
     entries_of,
@@ -64,7 +64,7 @@ class Constructor:
             if path != WHOLE_MODEL:
                 logger.info("The optimizer of %s:", path)
             with naming_entry(path):
-                wrappers[path] = wrap_optimizer(recipe.build(module), self._wrapper_cfgs[path])
+                wrappers[path] = wrap_optimizer(recipe.build(module, within=model), self._wrapper_cfgs[path])
         if WHOLE_MODEL in wrappers:
             return wrappers[WHOLE_MODEL]
         return sys.modules["mmengine.optim"].OptimWrapperDict(**wrappers)
@@ -97,8 +97,8 @@ class MyOptimizerConstructor(Constructor):
 class ParamwiseConstructor(Constructor):
     """Applies ``paramwise_cfg`` with as few groups as possible. Use it for new work.
 
-    Parameters with equal settings share a group, and frozen ones are left out unless ``keep_frozen`` is
-    set. Where several keys set one field, the longest wins. ``rules="mmengine"`` gives mmengine's settings.
+    Parameters with equal settings share a group. A frozen one joins its group when it is unfrozen.
+    Where several keys set one field, the longest wins. ``rules="mmengine"`` gives mmengine's settings.
 
     Args:
         optimizer_cfg: ``type`` and the optimizer's arguments, as mmcv 1.x passes them. Calling the
@@ -140,45 +140,66 @@ class Recipe:
         # mmengine copies requires_grad=False into the group, and trains the parameter all the same.
         self._freezes = self.rules.options.rules != "mmengine"
 
-    def build(self, model: nn.Module) -> Optimizer:
-        optimizer, table = self.build_with_table(model)
+    def build(self, model: nn.Module, *, within: nn.Module | None = None) -> Optimizer:
+        optimizer, table = self.build_with_table(model, within=within)
         log_groups(optimizer, table)
         return optimizer
 
-    def build_with_table(self, model: nn.Module, *, lists_frozen: bool = True) -> tuple[Optimizer, str]:
+    def build_with_table(
+        self, model: nn.Module, *, lists_frozen: bool = True, within: nn.Module | None = None
+    ) -> tuple[Optimizer, str]:
+        """Build the optimizer, and a table of its groups. ``within`` is a Runner's whole, wrapped model."""
         assignments = self.rules.assign(model, compare=self._may_come_from_mmengine)
         if sorts := isinstance(cls := self.spec.without_zero().cls, type) and issubclass(cls, CautiousMuon):
             _add_muon_roles(assignments, model)
-        keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
-        left_out = {} if keep_frozen else freezing.frozen_by_the_model(assignments)
-        if not (members := [each for each in assignments if each.name not in left_out]):
-            raise ConfigError(
-                "The model has no trainable parameters to give to the optimizer. If they are unfrozen "
-                "later, set paramwise_cfg.keep_frozen=True."
-            )
-        self.spec.explain_name()
-        optimizer = self.spec.build(merged_groups(members) if self.merges_groups else one_group_each(members))
-        if not self.merges_groups:
-            add_names(optimizer, {id(each.parameter): each.name for each in members})
+        optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
         if self._freezes:
-            freezing.freeze_as_asked(members, optimizer)
+            freezing.freeze_as_asked(assignments, model if within is None else within)
 
-        if left_out:
-            optimizer.register_step_pre_hook(freezing.UnfreezingWatch(left_out))
-        unread = self._unread_fields(members)
+        unread = self._unread_fields(assignments)
         warn_of_unread(unread, self.spec.without_zero().name)
         table = describe(assignments, unread)
         if sorts:
             groups = [
                 {**optimizer.defaults, **group} for group in optimizer.param_groups
             ]  # ZeRO's lack those
-            table += "\n\n" + describe_choices(groups, {id(each.parameter): each.name for each in members})
+            table += "\n\n" + describe_choices(
+                groups, {id(each.parameter): each.name for each in assignments}
+            )
         return optimizer, table
+
+    def _build(self, assignments: list[ParamSettings], lists_frozen: bool, in_runner: bool) -> Optimizer:
+        keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
+        members, frozen = [], []
+        for each in assignments:
+            (members if keep_frozen or not freezing.is_frozen_by_the_model(each) else frozen).append(each)
+        if not members:
+            raise ConfigError(
+                "The model has no trainable parameters to give to the optimizer. If they are unfrozen "
+                "later, set paramwise_cfg.keep_frozen=True."
+            )
+        refusal = None
+        if not lists_frozen:
+            refusal = (
+                "the trainer fixes which weights train before its first step. Start a new run from this one"
+            )
+        elif self.spec.without_zero() is not self.spec or self.spec.cls is torch.optim.LBFGS:
+            refusal = f"{self.spec.name} takes no further weights. Start with paramwise_cfg.keep_frozen=True"
+        # A Runner's hooks may unfreeze weights, and its schedulers must know their groups from the start.
+        merged = merged_groups(members, later=frozen if in_runner and not refusal else [])
+        self.spec.explain_name()
+        optimizer = self.spec.build(list(merged.values()) if self.merges_groups else one_group_each(members))
+        numbers = {key: number for number, key in enumerate(merged)}
+        left_out = freezing.FrozenWeights(optimizer, frozen, numbers, refusal) if frozen else None
+        names = {each.parameter: each.name for each in assignments}
+        NamedState(optimizer, names, left_out, names_groups=not self.merges_groups)
+        return optimizer
 
     def _unread_fields(self, assignments: list[ParamSettings]) -> set[str]:
         fields = {
             field: value
             for each in assignments
+            if not freezing.is_frozen_by_the_model(each)
             for field, value in each.settings.items()
             if field not in self.rules.base and not (field == "requires_grad" and self._is_applied(each))
         }

@@ -1,23 +1,23 @@
-"""Frozen parameters: those that the model froze, and those that ``custom_keys`` asks to freeze.
-
-No optimizer reads ``requires_grad=False`` in a group, so it is applied here.
-"""
+"""Frozen parameters: freezes those that ``custom_keys`` names, and trains those that are unfrozen later."""
 
 from __future__ import annotations
 
 import functools
+import threading
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.nn import Parameter
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
-from mmopt_plugin.building.groups import ParamSettings
-from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.state.sharding import is_dtensor
+from mmopt_plugin.building.groups import ParamSettings, settings_key
+from mmopt_plugin.config.errors import ConfigError, first_few
 
 # What custom_keys has frozen stays in its group. A second optimizer for the same model must not take it
 # for frozen by the model and leave it out, or the first one's checkpoints would not fit.
@@ -28,50 +28,110 @@ def is_asked_for(assignment: ParamSettings) -> bool:
     return assignment.settings.get("requires_grad") is not None and not assignment.settings["requires_grad"]
 
 
-def frozen_by_the_model(assignments: list[ParamSettings]) -> dict[str, Parameter]:
-    return {
-        each.name: each.parameter
-        for each in assignments
-        if not each.parameter.requires_grad and not (is_asked_for(each) and each.parameter in _frozen_here)
-    }
+def is_frozen_by_the_model(assignment: ParamSettings) -> bool:
+    parameter = assignment.parameter
+    return not parameter.requires_grad and not (is_asked_for(assignment) and parameter in _frozen_here)
 
 
-def freeze_as_asked(assignments: list[ParamSettings], optimizer: Optimizer) -> None:
-    asked = [each.parameter for each in assignments if is_asked_for(each) and each.parameter.requires_grad]
-    if dist.is_available() and dist.is_initialized() and not all(map(is_dtensor, asked)):
-        # DDP may already count on these gradients. As zeros, they add nothing to a clipped norm.
-        for parameter in asked:
-            parameter.register_hook(torch.zeros_like)
-        optimizer.register_step_pre_hook(functools.partial(_drop_gradients, asked))
-        if isinstance(optimizer, FusedOptimizer):
-            optimizer._frozen_ids = frozenset(map(id, asked))
-        return
+def freeze_as_asked(assignments: list[ParamSettings], model: nn.Module) -> None:
+    """Apply ``requires_grad=False``, which no optimizer reads in a group. ``model`` includes its wrappers."""
+    asked = {each.parameter for each in assignments if is_asked_for(each) and each.parameter.requires_grad}
+    for module in model.modules() if asked else ():
+        is_ddp = isinstance(module, DistributedDataParallel) and hasattr(module, "reducer")
+        if is_ddp and not asked.isdisjoint(module.parameters()):
+            _allow_missing_gradients(module)
     for parameter in asked:
         parameter.requires_grad_(False)
         parameter.grad = None
         _frozen_here[parameter] = True
 
 
-def _drop_gradients(parameters: list[Parameter], *_: Any) -> None:
-    for parameter in parameters:
-        parameter.grad = None
+def _allow_missing_gradients(ddp: Any) -> None:
+    """Have DDP go on without the gradients of weights that are frozen after it has wrapped them."""
+    if ddp.find_unused_parameters or ddp.static_graph:
+        return
+    if ddp._comm_hooks or ddp.process_group is not dist.group.WORLD:
+        raise ConfigError(
+            "paramwise_cfg.custom_keys freezes weights whose gradients DDP waits for. Build the optimizer "
+            "before you wrap the model, or give DDP find_unused_parameters=True."
+        )
+    ddp.__setstate__({**ddp.__getstate__(), "find_unused_parameters": True})  # as unpickling does
+    log.logger.info("DDP now has find_unused_parameters=True, since custom_keys freezes some of its weights.")
 
 
-class UnfreezingWatch:
-    """A hook before each step, which warns once if a parameter that was left out as frozen has thawed."""
+class FrozenWeights:
+    """Keeps frozen weights out of an optimizer, and adds each to the group of its settings once it trains.
 
-    def __init__(self, left_out: dict[str, Parameter]) -> None:
-        self._left_out = left_out
+    Listing them from the start would change the groups that stored checkpoints and schedulers must fit.
 
-    def __call__(self, optimizer: Optimizer, *_: Any) -> None:
-        thawed = [name for name, parameter in self._left_out.items() if parameter.requires_grad]
-        if not thawed:
-            return
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if untrained := [name for name in thawed if id(self._left_out.pop(name)) not in held]:
-            self._left_out = {}
-            log.warn(
-                f"{len(untrained)} parameter(s), such as {untrained[0]}, were frozen when the optimizer was "
-                "built and have been unfrozen since. They are not in the optimizer, and will not train. "
-                "Start the run with paramwise_cfg.keep_frozen=True."
+    Args:
+        group_numbers: the place of each of the optimizer's groups, by its ``settings_key``.
+        refusal: why this optimizer cannot take further weights, if it cannot.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        frozen: list[ParamSettings],
+        group_numbers: dict[str, int],
+        refusal: str | None,
+    ) -> None:
+        self._optimizer, self._numbers, self._refusal = weakref.proxy(optimizer), group_numbers, refusal
+        self._waiting = {each.name: each for each in frozen}
+        self._lock = threading.Lock()  # autograd runs the hooks of each device on a thread of its own
+        optimizer.register_step_pre_hook(self._add_unfrozen)
+        # At the first gradient, so that clipping and a loss scaler find the weight in its group.
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._add_unfrozen))
+        self._hooks: dict[str, RemovableHandle] = {}
+        for each in () if refusal else frozen:
+            if (weight := each.parameter).is_floating_point() and not weight.is_inference():
+                self._hooks[each.name] = weight.requires_grad_().register_post_accumulate_grad_hook(hook)
+                weight.requires_grad_(False)  # torch keeps the hook, but takes none on a frozen weight
+        weakref.finalize(self, _remove_hooks, self._hooks)
+
+    def add(self, names: Iterable[str]) -> None:
+        """Add those of the named weights that are still left out, unless the user has added them."""
+        groups = self._optimizer.param_groups
+        named = [self._waiting[name] for name in names if name in self._waiting]
+        held = {parameter for group in groups for parameter in group["params"]}
+        if new := [each for each in named if each.parameter not in held]:
+            self._check_room(new)
+            log.logger.info(f"The optimizer now holds {first_few([each.name for each in new])} too.")
+        for each in new:
+            number = self._numbers.setdefault(settings_key(each.settings), len(groups))
+            if number < len(groups):
+                groups[number]["params"].append(each.parameter)
+            else:
+                self._optimizer.add_param_group({"params": [each.parameter], **each.settings})
+        for each in named:
+            del self._waiting[each.name]
+            if hook := self._hooks.pop(each.name, None):
+                hook.remove()
+
+    def _add_unfrozen(self, *_: Any) -> None:
+        with self._lock:
+            if names := [name for name, each in self._waiting.items() if each.parameter.requires_grad]:
+                self.add(names)
+
+    def _check_room(self, new: list[ParamSettings]) -> None:
+        refusal, has_scheduler = self._refusal, "initial_lr" in self._optimizer.param_groups[0]
+        if not refusal and has_scheduler and any(settings_key(e.settings) not in self._numbers for e in new):
+            refusal = (
+                "their settings need a new parameter group, which the lr scheduler does not know. Start "
+                "the run with paramwise_cfg.keep_frozen=True"
             )
+        if refusal:
+            raise ConfigError(
+                f"{first_few([each.name for each in new])} were frozen when the optimizer was built, and "
+                f"cannot train now: {refusal}."
+            )
+
+
+def _call_if_alive(method: weakref.WeakMethod[Any], *_: Any) -> None:
+    if alive := method():
+        alive()
+
+
+def _remove_hooks(hooks: dict[str, RemovableHandle]) -> None:
+    for hook in hooks.values():
+        hook.remove()

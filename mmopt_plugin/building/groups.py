@@ -36,17 +36,19 @@ def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
     return groups
 
 
-def merged_groups(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
-    """One group for each distinct set of settings."""
+def merged_groups(members: list[ParamSettings], later: list[ParamSettings]) -> dict[str, dict[str, Any]]:
+    """One group for each distinct set of settings, by its key. Those of ``later`` weights start empty."""
     groups: dict[str, dict[str, Any]] = {}
-    for assignment in assignments:
-        group = groups.setdefault(_as_key(assignment.settings), {"params": [], **assignment.settings})
+    for assignment in members:
+        group = groups.setdefault(settings_key(assignment.settings), {"params": [], **assignment.settings})
         group["params"].append(assignment.parameter)
-    return list(groups.values())
+    for assignment in later:
+        groups.setdefault(settings_key(assignment.settings), {"params": [], **assignment.settings})
+    return groups
 
 
-def _as_key(settings: dict[str, Any]) -> str:
-    """A dict key that is equal for equal settings, whose values need not be hashable."""
+def settings_key(settings: dict[str, Any]) -> str:
+    """Return a dict key that is equal for equal settings, whose values need not be hashable."""
     return repr([(key, _comparable(settings[key])) for key in sorted(settings)])
 
 
@@ -60,7 +62,7 @@ def describe(assignments: list[ParamSettings], unread: Container[str] = ()) -> s
     """A table with one row for each set of parameters that got the same settings from the same rules."""
     alike: dict[tuple[str, str], list[ParamSettings]] = defaultdict(list)
     for assignment in assignments:
-        settings = _as_key(assignment.settings) if assignment.parameter.requires_grad else ""
+        settings = settings_key(assignment.settings) if assignment.parameter.requires_grad else ""
         alike[settings, _reason(assignment, unread)].append(assignment)
 
     rows = [_HEADER, *(_row(members, reason) for (_, reason), members in alike.items())]

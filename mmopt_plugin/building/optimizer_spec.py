@@ -68,9 +68,6 @@ class OptimizerSpec:
                 zero_arguments["process_group"] = given.pop("process_group")
 
         signature = Signature(inner_class)
-        # Our fine-tuning recipes set it, and a config that inherits one may change only the type.
-        if "step_limit" not in signature.parameters and given.pop("step_limit", None) is not None:
-            log.warn(f"optimizer.step_limit has no effect on {name}, since only the CAME classes take it.")
         try:
             arguments = signature.read("optimizer", given, also_valid=_BUILDER_KEYS)
             if package_of(inner_class) in ("torch", "came_pytorch"):

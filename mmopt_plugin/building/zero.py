@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from mmopt_plugin.building.optimizer_names import explain_taken_name, find_optimizer
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.engine.exporting import guard
 from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.optimizers.base import engine_of
 
 
 class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
@@ -61,7 +63,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """The whole state on the rank that it was consolidated to, and an empty dict on the others."""
         if self._has_no_state_yet:  # accelerator.prepare asks at this point
-            return Optimizer.state_dict(self)
+            return self._guarded(Optimizer.state_dict(self))
         if not self._is_consolidated:
             raise RuntimeError(
                 "ZeRO's state is spread over the ranks. Call optimizer.consolidate_state_dict() on every "
@@ -69,7 +71,15 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
             )
         if not self._all_state_dicts:
             return {}
-        return super().state_dict()
+        return self._guarded(super().state_dict())
+
+    def _guarded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """torch's class saves its own copies of the groups, which lack the inner optimizer's guard."""
+        if engine := engine_of(self.optim):
+            guard(
+                engine.algorithm, [{**self.defaults, **g} for g in self.param_groups], saved["param_groups"]
+            )
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Hand this rank's share to the inner optimizer's own loader, whose checks torch's would skip."""

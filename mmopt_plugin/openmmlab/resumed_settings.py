@@ -12,6 +12,7 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from mmopt_plugin.building.hosts import is_ours
+from mmopt_plugin.building.named_state import loads_by_name
 from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.config.signatures import Signature
 from mmopt_plugin.engine.loading import layout_mismatch
@@ -128,7 +129,9 @@ def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:
             "Resume with the earlier optim_wrapper, or set load_from without resume to load the weights."
         )
     for name, state in states.items():
-        if mismatch := layout_mismatch(state["param_groups"], wrappers[name].optimizer.param_groups):
+        if loads_by_name(optimizer := wrappers[name].optimizer):
+            continue
+        if mismatch := layout_mismatch(state["param_groups"], optimizer.param_groups):
             which = f"for {name}, " if name else ""
             raise ConfigError(f"optim_wrapper does not fit the checkpoint: {which}{mismatch}.")
 

@@ -109,11 +109,6 @@ def _fit(
     _log_extent(runner.logger, batches)
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
-    if state.is_schedule_free and config.ema_rate:
-        runner.logger.warning(
-            f"{type(optimizer).__name__} averages the weights itself, but with ema_rate it is the moving "
-            "average that is validated and exported. For the optimizer's own, set ema_rate=None."
-        )
     runner.train()
     stop.ask()
     stop.end(runner.iter)

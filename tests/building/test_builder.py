@@ -35,13 +35,6 @@ def test_each_of_ours_from_its_own_defaults_written_as_text(name):
     assert settings_of(built) == settings_of(direct)
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "mmopt_plugin.AdamW", "CautiousMuon"])
-def test_an_inherited_step_limit_does_not_stop_another_class(kind, caplog):
-    optimizer = build_optimizer(nn.Linear(2, 2), dict(type=kind, lr=1e-5, step_limit=1))
-    assert "step_limit" not in optimizer.param_groups[0]
-    assert f"step_limit has no effect on {kind}" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("cls", "written", "meant"),
     [

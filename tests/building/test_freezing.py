@@ -1,17 +1,19 @@
-"""``requires_grad=False`` in ``custom_keys`` keeps those weights as they are, and no group changes."""
+"""Frozen weights stay as they are, and train once they are unfrozen."""
 
 import copy
 
 import pytest
 import torch
 from mmengine import Config
-from mmengine.optim import build_optim_wrapper
+from mmengine.hooks import Hook
+from mmengine.optim import ExponentialLR, OptimWrapper, build_optim_wrapper
+from mmengine.runner import Runner
 from support import toy
 from support.one_process import group_of_one
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
-from mmopt_plugin import build_optimizer, step_in_backward
+from mmopt_plugin import ConfigError, build_optimizer, step_in_backward
 from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 
 FROZEN = dict(custom_keys={"backbone": dict(requires_grad=False)})
@@ -76,6 +78,116 @@ def test_a_model_that_ddp_has_already_wrapped():
         model = DistributedDataParallel(toy.ToyRegressor())
         train(model, build_optimizer(model, config(OPTIMIZERS[0])))
     torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_later_optimizer_trains_what_custom_keys_froze_in_a_process_group(wrapped):
+    model, expected = toy.ToyRegressor(), toy.ToyRegressor()
+    train(expected, torch.optim.SGD(expected.parameters(), lr=0.1))
+    with group_of_one():
+        trained = DistributedDataParallel(model) if wrapped else model
+        earlier = build_optimizer(trained, config(OPTIMIZERS[0]))
+        train(trained.requires_grad_(), torch.optim.SGD(model.parameters(), lr=0.1))
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert not earlier.state
+
+
+SLOW_BACKBONE = dict(custom_keys={"backbone": dict(lr_mult=0.1)})
+
+
+def thawing_run(rules, first=0, saved=None, **optimizer):
+    """The backbone is unfrozen before the third step. Also returns the checkpoint after each step."""
+    model, checkpoints = toy.ToyRegressor(), []
+    model.backbone.requires_grad_(False)
+    cfg = dict(optimizer, lr=0.1, weight_decay=0.1, constructor="ParamwiseConstructor", paramwise_cfg=rules)
+    built = build_optimizer(model, cfg)
+    if saved:
+        model.load_state_dict(saved[0])
+        built.load_state_dict(saved[1])
+    for step in range(first, 5):
+        model.backbone.requires_grad_(step >= 2)
+        train(model, built)
+        checkpoints.append(copy.deepcopy((model.state_dict(), built.state_dict())))
+    return checkpoints
+
+
+@pytest.mark.parametrize("rules", [{}, SLOW_BACKBONE], ids=["in the same group", "in their own"])
+@pytest.mark.parametrize("name", ["AdamW", "CautiousMuon"])
+def test_unfrozen_weights_train_as_if_listed_from_the_start_and_resume(name, rules):
+    optimizer = dict(type=name, **dict(backend="reference") if name != "AdamW" else {})
+    checkpoints = thawing_run(rules, **optimizer)
+    torch.testing.assert_close(
+        checkpoints[-1][0], thawing_run(dict(rules, keep_frozen=True), **optimizer)[-1][0]
+    )
+    for step in (1, 3):
+        resumed = thawing_run(rules, step, checkpoints[step - 1], **optimizer)
+        torch.testing.assert_close(resumed[-1][0], checkpoints[-1][0], rtol=0, atol=0)
+
+
+class Unfreeze(Hook):
+    def before_train_iter(self, runner, *_, **__):
+        runner.model.backbone.requires_grad_(runner.iter >= 4)
+
+
+def test_a_backbone_that_a_hook_unfreezes_trains_as_under_mmengines_constructor(tmp_path):
+    def run(name, constructor, **more):
+        model = toy.ToyRegressor()
+        model.backbone.requires_grad_(name == "theirs")  # which would leave out what is frozen by now
+        Runner(
+            model,
+            str(tmp_path / name),
+            train_dataloader=torch.utils.data.DataLoader([(torch.ones(4), torch.ones(1))] * 8),
+            train_cfg=dict(by_epoch=False, max_iters=8),
+            optim_wrapper=dict(
+                optimizer=dict(type="AdamW", lr=0.1),
+                constructor=constructor,
+                paramwise_cfg=SLOW_BACKBONE,
+                clip_grad=dict(max_norm=0.1),
+            ),
+            param_scheduler=dict(type="CosineAnnealingLR", by_epoch=False, eta_min=0.005),
+            default_hooks=dict(checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=3)),
+            custom_hooks=[Unfreeze(), dict(type="SafeResumeHook")],
+            **more,
+        ).train()
+        return model.state_dict()
+
+    expected = run("theirs", "DefaultOptimWrapperConstructor")
+    assert not torch.equal(expected["backbone.0.weight"], toy.ToyRegressor().backbone[0].weight)
+    torch.testing.assert_close(run("ours", "ParamwiseConstructor"), expected)
+    for step in (3, 6):
+        resumed = run(
+            "resumed", "ParamwiseConstructor", resume=True, load_from=str(tmp_path / f"ours/iter_{step}.pth")
+        )
+        torch.testing.assert_close(resumed, expected)
+
+
+def test_a_runners_checkpoint_without_a_group_for_frozen_weights_gives_them_the_schedules_lr():
+    """Earlier releases made no such group."""
+    model = toy.ToyRegressor()
+    model.backbone.requires_grad_(False)
+    earlier = OptimWrapper(torch.optim.SGD(model.head.parameters(), lr=0.1))
+    cfg = dict(
+        optimizer=dict(type="SGD", lr=0.1), constructor="ParamwiseConstructor", paramwise_cfg=SLOW_BACKBONE
+    )
+    wrapper = build_optim_wrapper(model, cfg)
+    schedulers = [ExponentialLR(each, 0.5, by_epoch=False) for each in (earlier, wrapper)]
+    earlier.step()
+    schedulers[0].step()
+    wrapper.load_state_dict(earlier.state_dict())
+    assert [group["lr"] for group in wrapper.optimizer.param_groups] == pytest.approx([0.05, 0.005])
+
+
+@pytest.mark.parametrize("obstacle", ["scheduler", "ZeroRedundancyOptimizer"])
+def test_unfreezing_is_refused_where_the_weights_cannot_join(obstacle):
+    model = toy.ToyRegressor()
+    model.backbone.requires_grad_(False)
+    kind = dict(type="SGD") if obstacle == "scheduler" else dict(type=obstacle, optimizer_type="SGD")
+    with group_of_one():
+        cfg = dict(kind, lr=0.1, constructor="ParamwiseConstructor", paramwise_cfg=SLOW_BACKBONE)
+        torch.optim.lr_scheduler.LambdaLR(optimizer := build_optimizer(model, cfg), lambda step: 1.0)
+        with pytest.raises(ConfigError, match=f"backbone.0.weight.*{obstacle}.*keep_frozen=True"):
+            train(model.requires_grad_(), optimizer)
+    toy.assert_same_weights(model, toy.ToyRegressor())
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=["torch", "ours"])

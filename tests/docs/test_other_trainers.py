@@ -155,7 +155,7 @@ def test_peft_trains_bf16_adapters_alone_and_resumes_exactly_in_backward(plus):
     resumed, optimizer = with_lora(plus)
     resumed.load_adapter("adapter", "default", is_trainable=True, autocast_adapter_dtype=False)
     optimizer.load_state_dict(torch.load("optimizer.pt", weights_only=True))
-    mmopt_plugin.step_in_backward(optimizer)
+    mmopt_plugin.step_in_backward(optimizer, max_grad_norm=None)
     train(resumed, optimizer, 2)
     toy.assert_same_weights(resumed, model)
 
@@ -227,6 +227,6 @@ def test_a_second_fit_takes_over_from_hooks_that_remain(page):
     for module in modules:
         trainer = fit(page, module, epochs=1, in_backward=True)
         if module is modules[0]:
-            mmopt_plugin.step_in_backward(trainer.optimizers[0])
+            mmopt_plugin.step_in_backward(trainer.optimizers[0], max_grad_norm=None)
         fit(page, module, epochs=1, in_backward=True)
     toy.assert_same_weights(*modules)

@@ -117,7 +117,7 @@ def test_lars_exclude_by_type_and_in_the_table():
 
 @pytest.mark.parametrize("name", ["SGD", "Lion"])
 @pytest.mark.parametrize("cure", [None, "keep_frozen", "add_param_group"])
-def test_an_unfrozen_backbone_trains_or_is_named_once(caplog, name, cure):
+def test_an_unfrozen_backbone_trains(name, cure):
     model = toy.ToyRegressor()
     model.backbone.requires_grad_(False)
     rules = dict(keep_frozen=True) if cure == "keep_frozen" else {}
@@ -127,14 +127,13 @@ def test_an_unfrozen_backbone_trains_or_is_named_once(caplog, name, cure):
     before = model.backbone[0].weight.clone()
     for step in range(3):
         if step == 1:
-            assert "unfrozen" not in caplog.text
             model.requires_grad_(True)
             if cure == "add_param_group":
                 optimizer.add_param_group(dict(params=list(model.backbone.parameters())))
         model(torch.randn(2, 4), torch.ones(2, 1))["loss"].backward()
         optimizer.step()
-    assert torch.equal(model.backbone[0].weight, before) == (cure is None)
-    assert caplog.text.count("4 parameter(s), such as backbone.0.weight") == (cure is None)
+    assert not torch.equal(model.backbone[0].weight, before)
+    assert sum(len(group["params"]) for group in optimizer.param_groups) == 6
 
 
 @pytest.mark.parametrize(

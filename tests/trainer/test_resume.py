@@ -210,7 +210,7 @@ def test_muons_sorting_follows_the_config_on_resume(tmp_path, capsys):
     assert {group["split"] for group in groups if "to_q.weight" in group["params"][0]} == {2}
 
 
-def test_another_held_out_set_is_named_on_resume(tmp_path, capsys):
+def test_a_larger_share_holds_out_no_trained_digit(tmp_path):
     train(tmp_path, {**SHORT, "max_steps": 1, "data.validation_share": 0.001})
     train(tmp_path, {**SHORT, "max_steps": 2, "data.validation_share": 0.002}, "--resume")
-    assert "the held-out set was '2 with the checksum" in capsys.readouterr().out
+    assert checkpoint(tmp_path, 2)["meta"]["split"] == checkpoint(tmp_path, 1)["meta"]["split"]

@@ -13,6 +13,7 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor
 
 from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.config import TrainConfig
@@ -210,11 +211,6 @@ class TrainingState:
 
     def names(self) -> dict[Tensor, str]:
         return {weight: name for name, weight in self.transformer.named_parameters()}
-
-
-def is_schedule_free(optimizer: torch.optim.Optimizer) -> bool:
-    """Such an optimizer keeps one set of weights in the model to train, and another to evaluate."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def _load_weights(weights: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
