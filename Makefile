@@ -22,8 +22,7 @@ test-slow: .venv/.test
 
 test-legacy: .venv-legacy/.ready
 	OMP_NUM_THREADS=1 .venv-legacy/bin/python -m pytest --numprocesses auto --maxprocesses 8 --timeout 900 \
-		-m "not slow and not gpu" --ignore tests/trainer --ignore tests/tools --ignore tests/state/test_sharding.py \
-		--ignore tests/config/test_limits.py
+		-m "not slow and not gpu" --ignore tests/trainer --ignore tests/tools --ignore tests/state/test_sharding.py
 
 # Needs Linux, gcc, g++ and a CPU build of torch. SPREAD= runs every case of every test.
 test-gpu-simulated: .venv/.test

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 import torch.distributed as dist
 
-from mmopt_plugin.config.errors import LIST_BREAK, printable
+from mmopt_plugin.errors import LIST_BREAK, printable
 
 logger = logging.getLogger("mmopt_plugin")
 

@@ -25,7 +25,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 # The packages whose optimizers mmengine registers unasked: our prefix for them, and mmengine's list.
 AUTO_REGISTERED = {

@@ -13,7 +13,7 @@ from mmopt_plugin import log, patches
 from mmopt_plugin.building.constructors import CONSTRUCTORS
 from mmopt_plugin.building.hosts import SCOPE, Host, is_installed, is_ours, registry_of
 from mmopt_plugin.building.optimizer_names import OWN_OPTIMIZERS, SCOPED_OPTIMIZERS, ZERO
-from mmopt_plugin.config.errors import opencv_cure
+from mmopt_plugin.errors import opencv_cure
 
 
 def register_all() -> set[Host]:

@@ -9,7 +9,7 @@ from torch import nn
 
 import mmopt_plugin
 from mmopt_plugin.building.hosts import is_installed
-from mmopt_plugin.openmmlab.runner_settings import convert_optimizer_settings
+from mmopt_plugin.trainer.runner.runner_settings import convert_optimizer_settings
 
 SCENARIOS = [
     "no_host",

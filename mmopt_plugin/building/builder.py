@@ -13,8 +13,8 @@ from mmopt_plugin.building.groups import ParamSettings, describe
 from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_names
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.config.values import as_dict
+from mmopt_plugin.building.values import as_dict
+from mmopt_plugin.errors import ConfigError, did_you_mean
 
 
 def build_optimizer(model: nn.Module, optimizer_cfg: Any) -> Optimizer:

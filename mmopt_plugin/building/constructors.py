@@ -22,8 +22,8 @@ from mmopt_plugin.building.optim_wrappers import (
 )
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_rules import Rules
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.values import as_dict
+from mmopt_plugin.building.values import as_dict
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
 from mmopt_plugin.optimizers.muon import CautiousMuon, describe_choices
 from mmopt_plugin.optimizers.muon_roles import roles_in

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import ParamSettings, settings_key
-from mmopt_plugin.config.errors import ConfigError, first_few
+from mmopt_plugin.errors import ConfigError, first_few
 
 # What custom_keys has frozen stays in its group. A second optimizer for the same model must not take it
 # for frozen by the model and leave it out, or the first one's checkpoints would not fit.

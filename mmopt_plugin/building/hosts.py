@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 SCOPE = "mmopt_plugin"
 

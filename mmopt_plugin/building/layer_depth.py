@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from mmopt_plugin.building.model_walk import ModelParam, join_path, unwrap, walk
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.errors import ConfigError, did_you_mean
 
 Stack = dict[str, nn.Module]  # repeated blocks, such as a transformer's layers, in order and by path
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 # (module, class, the attribute that holds the wrapped model). A module that was never imported has
 # wrapped nothing, so none is imported here.

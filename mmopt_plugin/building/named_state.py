@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 from mmopt_plugin.building.freezing import FrozenWeights
 from mmopt_plugin.building.hosts import is_ours
 from mmopt_plugin.building.optimizer_names import ZERO
-from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine.algorithm import Group
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.engine.matching import describe_difference
+from mmopt_plugin.errors import ConfigError
 
 NAMES = "parameter_names"
 _LRS = ("lr", "initial_lr", "max_lr", "min_lr")  # the last two are OneCycle's

@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 from mmopt_plugin.building.hosts import registry_of
 from mmopt_plugin.building.model_walk import walk
 from mmopt_plugin.building.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
-from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
-from mmopt_plugin.config.signatures import Signature
-from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
+from mmopt_plugin.building.signatures import Signature
+from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int
+from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
 
 WHOLE_MODEL = ""
 _KEEP_THEIRS = "Keep the project's own constructor: it works with our optimizers too."

@@ -17,7 +17,7 @@ from mmopt_plugin.building.hosts import (
     registered_names,
     registry_of,
 )
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.log import logger
 from mmopt_plugin.optimizers import OPTIMIZERS, catalogue
 from mmopt_plugin.patches import AUTO_REGISTERED

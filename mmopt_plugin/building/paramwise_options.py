@@ -10,8 +10,8 @@ from typing import Any
 
 from mmopt_plugin import log
 from mmopt_plugin.building.model_walk import ModelParam
-from mmopt_plugin.config.errors import ConfigError, did_you_mean, reject_near_misses
-from mmopt_plugin.config.values import as_bool, as_choice, as_dict, as_float, as_texts
+from mmopt_plugin.building.values import as_bool, as_choice, as_dict, as_float, as_texts
+from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses
 
 MULTIPLIERS = (
     "norm_decay_mult",

@@ -17,8 +17,8 @@ from mmopt_plugin.building.model_walk import (
     locate_parameters,
 )
 from mmopt_plugin.building.paramwise_options import CustomKey, ReadArguments, read_options
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.values import as_float
+from mmopt_plugin.building.values import as_float
+from mmopt_plugin.errors import ConfigError
 
 _MMENGINE_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 

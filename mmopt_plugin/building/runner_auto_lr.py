@@ -8,7 +8,7 @@ from typing import Any
 
 from mmopt_plugin.building.hosts import SCOPE, package_of
 from mmopt_plugin.building.scaling import ScalingRule, is_scaled
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 
 def rule_to_add(auto_lr: Any, of_hooks: list[ScalingRule]) -> ScalingRule | None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from mmopt_plugin.building.hosts import host_of
 from mmopt_plugin.building.optimizer_names import find_optimizer
-from mmopt_plugin.config.errors import ConfigError, reject_unknown
-from mmopt_plugin.config.signatures import Signature
-from mmopt_plugin.config.values import as_choice, as_dict, as_float, as_int
+from mmopt_plugin.building.signatures import Signature
+from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int
+from mmopt_plugin.errors import ConfigError, reject_unknown
 from mmopt_plugin.log import logger
 
 # An optimizer that finds its own lr starts from a guess at the distance to go. Prodigy and D-Adaptation call

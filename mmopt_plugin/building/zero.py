@@ -10,9 +10,9 @@ from torch.distributed import optim as distributed_optim
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.optimizer_names import explain_taken_name, find_optimizer
-from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine.exporting import guard
 from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers.base import engine_of
 
 

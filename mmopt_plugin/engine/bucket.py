@@ -18,7 +18,7 @@ from mmopt_plugin.backends.param_info import Batch, Inputs, ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm, State
 from mmopt_plugin.engine.fingerprint import Fingerprint
 from mmopt_plugin.engine.history import outside_inference_mode
-from mmopt_plugin.engine.iteration import Iteration, Matrices, split_into_rounds
+from mmopt_plugin.engine.orthogonalization import Iteration, Matrices, split_into_rounds
 from mmopt_plugin.engine.settings import Settings
 from mmopt_plugin.state import sharding
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import first_few
+from mmopt_plugin.errors import first_few
 
 _STEPS_BETWEEN_WARNINGS = 100
 _PAGE = 4096  # weights whose outcomes share one tensor

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmopt_plugin.config.errors import did_you_mean
+from mmopt_plugin.errors import did_you_mean
 
 Check = Callable[[str, Any], Any]
 

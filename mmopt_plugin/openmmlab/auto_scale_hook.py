@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 
 from mmopt_plugin.building.runner_auto_lr import rule_to_add
 from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import inner_optimizer, unscheduled_lrs, wrappers_of
 from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
 

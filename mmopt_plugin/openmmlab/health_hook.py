@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from mmopt_plugin.building.runner_auto_lr import follow_auto_lr
-from mmopt_plugin.config.errors import ConfigError, first_few
-from mmopt_plugin.config.values import as_float
+from mmopt_plugin.building.values import as_float
+from mmopt_plugin.errors import ConfigError, first_few
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
 from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook, samples_of
 from mmopt_plugin.state.sharding import local

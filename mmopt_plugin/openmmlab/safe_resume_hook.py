@@ -10,21 +10,25 @@ from mmengine.utils import apply_to
 
 from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr
 from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
-from mmopt_plugin.openmmlab.accumulation import ACCUMULATED, gather_accumulated, restore_accumulated
-from mmopt_plugin.openmmlab.early_stopping import ScoreHistoryHook
-from mmopt_plugin.openmmlab.optim_wrapper import states_in, wrappers_of
-from mmopt_plugin.openmmlab.position import (
+from mmopt_plugin.openmmlab.checkpoints.accumulation import (
+    ACCUMULATED,
+    gather_accumulated,
+    restore_accumulated,
+)
+from mmopt_plugin.openmmlab.checkpoints.early_stopping import ScoreHistoryHook
+from mmopt_plugin.openmmlab.checkpoints.position import (
     EPOCH_SHARE,
     POSITION,
     Position,
     skip_trained_batches,
     trained_share,
 )
-from mmopt_plugin.openmmlab.resumed_settings import ResumedSettingsHook
-from mmopt_plugin.openmmlab.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.resumed_settings import ResumedSettingsHook
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
+from mmopt_plugin.openmmlab.optim_wrapper import states_in, wrappers_of
 from mmopt_plugin.openmmlab.schedule_free import ScheduleFreeHook
 from mmopt_plugin.patches import load_checkpoints_with
-from mmopt_plugin.safety.safe_load import load_checkpoint
 
 # What a Runner copies into tensors of its own.
 _COPIED_FROM = ("state_dict", "ema_state_dict", "optimizer")

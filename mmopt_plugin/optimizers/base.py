@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import ConfigError
 from mmopt_plugin.engine import exporting, loading, notices, state_size, validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 from mmopt_plugin.engine.engine import Engine
 from mmopt_plugin.engine.flattening import Flattening
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.state.spec import FORMAT_VERSION
 
 # History's fields, by the names that they have in a pickle.

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmopt_plugin.backends import choice, newton_schulz
-from mmopt_plugin.engine.iteration import Matrices, peak_elements
+from mmopt_plugin.engine.orthogonalization import Matrices, peak_elements
 from mmopt_plugin.engine.state_size import nbytes, trained_rules
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import local

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmopt_plugin import log
-from mmopt_plugin.config.command_line import Unread
-from mmopt_plugin.config.errors import LIST_BREAK, ConfigError, did_you_mean, opencv_cure, printable
-from mmopt_plugin.safety.terminal import outliving_the_terminal
-from mmopt_plugin.safety.writing import NO_ROOM, no_room_message
+from mmopt_plugin.errors import LIST_BREAK, ConfigError, did_you_mean, opencv_cure, printable
+from mmopt_plugin.openmmlab.checkpoints.writing import NO_ROOM, no_room_message
+from mmopt_plugin.trainer.config.command_line import Unread
+from mmopt_plugin.trainer.process.terminal import outliving_the_terminal
 
 _TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
 
@@ -136,9 +136,9 @@ def _override(text: str) -> tuple[str, Unread]:
 def _run(args: argparse.Namespace) -> None:
     # Imported here, so that --help and a wrong path answer without loading mmengine and diffusers.
     path = find_config(args.cfg)
-    from mmopt_plugin.config.config_file import read_config
-    from mmopt_plugin.config.keys import is_runner_config
-    from mmopt_plugin.trainer.config import parse_config, text_type_of
+    from mmopt_plugin.trainer.config.config_file import read_config
+    from mmopt_plugin.trainer.config.keys import is_runner_config
+    from mmopt_plugin.trainer.config.settings import parse_config, text_type_of
 
     overrides = dict(args.cfg_options)
     cfg = read_config(path, overrides, text_type_of)
@@ -147,7 +147,7 @@ def _run(args: argparse.Namespace) -> None:
     if is_runner_config(cfg):
         if args.export or args.device_memory:
             raise ConfigError("--export and --device-memory are not for Runner configs.")
-        from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+        from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
         run_stock_config(cfg, resume=args.resume, dry_run=args.dry_run, processes=processes)
         return

@@ -12,9 +12,9 @@ import torch
 from accelerate import init_empty_weights
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.writing import atomic_write, staged
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write, staged
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, final_weights, list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.loop.state import check_shapes
 from mmopt_plugin.trainer.models.lora import as_stored, merge_adapters, save_adapters

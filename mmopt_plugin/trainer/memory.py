@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmopt_plugin.engine.in_backward import bucket_bytes
-from mmopt_plugin.openmmlab.dry_run import as_size
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.models.precision import is_made_for_fp16
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
+from mmopt_plugin.trainer.runner.dry_run import as_size
 from mmopt_plugin.trainer.tasks.task import Sizes
 
 # The CUDA context, the libraries' workspaces and the allocator's gaps. An allowance, not a measurement.

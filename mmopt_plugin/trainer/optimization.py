@@ -13,10 +13,10 @@ from mmopt_plugin.building.hosts import host_of
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.scaling import auto_scale_lr, finds_own_lr
 from mmopt_plugin.building.schedules import lr_factor
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
 from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import effective_batch_size
 from mmopt_plugin.trainer.models.precision import refuse_if_made_for_fp16
 from mmopt_plugin.trainer.models.transformers import Transformer

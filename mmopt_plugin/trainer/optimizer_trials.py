@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
-from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.loop.parallel import shard_modules
+from mmopt_plugin.trainer.process.processes import local_device
 
 _STEPS = 24
 

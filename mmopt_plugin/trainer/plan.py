@@ -9,16 +9,16 @@ from collections.abc import Iterator
 import torch
 
 from mmopt_plugin.building.scaling import finds_own_lr
-from mmopt_plugin.openmmlab.dry_run import describe_state, print_dry_run
 from mmopt_plugin.optimizers.report import iteration_bytes, iteration_operations, state_bytes
-from mmopt_plugin.safety.processes import local_device
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.custom_hooks import build_custom_hooks
 from mmopt_plugin.trainer.loop.visualizer import visualizer_settings
 from mmopt_plugin.trainer.memory import Footprint, describe_memory
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer
 from mmopt_plugin.trainer.optimization import Optimization
+from mmopt_plugin.trainer.process.processes import local_device
+from mmopt_plugin.trainer.runner.dry_run import describe_state, print_dry_run
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.task import Task
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.loop.hooks import CURVES
 from mmopt_plugin.trainer.tasks.task import Samples
 

@@ -16,12 +16,12 @@ from PIL import Image
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from mmopt_plugin import log
-from mmopt_plugin.safety.out_of_memory import is_out_of_memory
-from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.openmmlab.checkpoints.out_of_memory import is_out_of_memory
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.loop.visualizer import show_picture
 from mmopt_plugin.trainer.plots import draw_samples
+from mmopt_plugin.trainer.process.stopping import StopRequest
 from mmopt_plugin.trainer.tasks.task import Samples, Task
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from mmengine.logging import MMLogger
 from torch import Tensor
 
-from mmopt_plugin.config.errors import printable
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.errors import printable
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.export import export_weights
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.plots import draw_losses, draw_samples

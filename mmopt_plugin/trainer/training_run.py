@@ -13,12 +13,9 @@ from mmengine.optim import OptimWrapper
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import log_groups
-from mmopt_plugin.config.errors import ConfigError, printable
+from mmopt_plugin.errors import ConfigError, printable
 from mmopt_plugin.optimizers.report import backends, state_bytes
-from mmopt_plugin.safety.processes import failing_together, is_first_process, local_device, process_group
-from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.safety.work_dir import running_in
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, Progress, UpdateBatches
 from mmopt_plugin.trainer.loop.average import WeightAverage
 from mmopt_plugin.trainer.loop.checkpoints import checkpoint_to_resume, read_checkpoint
@@ -35,6 +32,14 @@ from mmopt_plugin.trainer.models.transformers import Transformer, is_sana, keep_
 from mmopt_plugin.trainer.optimization import Optimization
 from mmopt_plugin.trainer.plan import describe_plan
 from mmopt_plugin.trainer.previews import PreviewHook, denoise
+from mmopt_plugin.trainer.process.processes import (
+    failing_together,
+    is_first_process,
+    local_device,
+    process_group,
+)
+from mmopt_plugin.trainer.process.stopping import StopRequest
+from mmopt_plugin.trainer.process.work_dir import running_in
 from mmopt_plugin.trainer.results import NO_SAMPLES, add_samples, write_results
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.history import History

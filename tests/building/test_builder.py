@@ -13,7 +13,7 @@ from torch import nn
 
 import mmopt_plugin
 from mmopt_plugin import build_optimizer
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 

@@ -14,7 +14,7 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
 from mmopt_plugin import ConfigError, build_optimizer, step_in_backward
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 FROZEN = dict(custom_keys={"backbone": dict(requires_grad=False)})
 OPTIMIZERS = [dict(type="SGD"), dict(type="Lion", backend="reference")]

@@ -12,7 +12,7 @@ from mmengine import Config
 from torch.utils.data import DataLoader
 
 from mmopt_plugin import auto_scale_lr, build_lr_scheduler
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 
 @pytest.mark.parametrize(

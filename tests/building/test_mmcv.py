@@ -9,7 +9,7 @@ from torch import nn
 
 import mmopt_plugin
 from mmopt_plugin.building.optimizer_names import OWN_OPTIMIZERS
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 mmcv = pytest.importorskip("mmcv")
 runner = pytest.importorskip("mmcv.runner", reason="needs mmcv 1.x")

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.building.builder import build_with_table
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 
 BOTH = ["MyOptimizerConstructor", "ParamwiseConstructor"]
 

@@ -8,7 +8,7 @@ from support import toy
 from torch import nn
 
 from mmopt_plugin import ConfigError, Lion, ParamwiseConstructor
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 
 @registry.MODELS.register_module()

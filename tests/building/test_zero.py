@@ -7,8 +7,8 @@ from support.processes import Ranks
 from support.zero_ranks import EXACT
 
 from mmopt_plugin import build_optimizer
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.optimizers import OPTIMIZERS
-from mmopt_plugin.safety.safe_load import load_checkpoint
 
 
 @pytest.fixture(scope="module")

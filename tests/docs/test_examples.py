@@ -19,9 +19,9 @@ from torch import nn
 
 import mmopt_plugin
 from mmopt_plugin.building.hosts import is_installed
-from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.optimizers import OPTIMIZERS as CLASSES
 from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.config.config_file import read_config
 from tools.benchmarks.sharding import cost_per_rank
 from tools.model_shapes import shapes_of
 

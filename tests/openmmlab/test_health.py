@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS, MODELS, OPTIM_WRAPPERS
 from support import toy
 from support.training import logged
 
-from mmopt_plugin.safety.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.trainer.cli import main
 
 CAME = dict(type="CautiousCAME", lr=1e-3, backend="reference")

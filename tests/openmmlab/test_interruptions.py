@@ -16,10 +16,10 @@ from support.faults import (
 )
 from support.processes import finished, started
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
-from mmopt_plugin.safety.safe_load import load_checkpoint
-from mmopt_plugin.safety.stopping import Stopped
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
+from mmopt_plugin.trainer.process.stopping import Stopped
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 SAFE = dict(type="SafeResumeHook")
 

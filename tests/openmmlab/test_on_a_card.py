@@ -9,7 +9,7 @@ from mmengine.registry import MODELS
 from support import toy
 from support.card_meter import METER, measured
 
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 pytestmark = pytest.mark.gpu
 

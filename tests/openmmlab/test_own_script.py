@@ -8,7 +8,7 @@ from schedulefree import AdamWScheduleFree
 from support import toy
 
 from mmopt_plugin import ConfigError, auto_scale_lr
-from mmopt_plugin.safety.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 
 AUTO_LR = dict(rule="sqrt", base_batch_size=2)  # a batch of 8 doubles the lr
 SAFE, HEALTH = dict(type="SafeResumeHook"), dict(type="HealthHook")

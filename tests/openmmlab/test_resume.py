@@ -14,10 +14,10 @@ from support import toy
 from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
 
 from mmopt_plugin import ConfigError
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
-from mmopt_plugin.safety.safe_load import load_checkpoint
-from mmopt_plugin.safety.stopping import Stopped, StopRequest
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.process.stopping import Stopped, StopRequest
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 SGD = dict(type="SGD", lr=0.1, momentum=0.9, weight_decay=0.1)
 PLAIN = dict(optimizer=SGD)

@@ -7,7 +7,7 @@ from mmengine.optim import OptimWrapper
 from support import toy
 
 import mmopt_plugin
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 SAFE_RESUME = dict(type="SafeResumeHook")

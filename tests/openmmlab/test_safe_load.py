@@ -11,8 +11,8 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim import ReduceOnPlateauLR
 from support import toy
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.safe_load import load_checkpoint
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 
 
 class Call:

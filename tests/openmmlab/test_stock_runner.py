@@ -9,12 +9,12 @@ import yaml
 from mmengine import Config
 from support import toy
 
-from mmopt_plugin.config.config_file import read_config
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.optimizers import OPTIMIZERS
-from mmopt_plugin.safety.safe_load import load_checkpoint
 from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 AUTO_LR = dict(rule="SQRT", base_batch_size="2")
 

@@ -15,8 +15,8 @@ from torch import nn
 
 from mmopt_plugin import CautiousCAME, ConfigError, build_optimizer
 from mmopt_plugin.building.builder import build_with_table
-from mmopt_plugin.openmmlab.runner_settings import convert_optimizer_settings
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
+from mmopt_plugin.trainer.runner.runner_settings import convert_optimizer_settings
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 
 @registry.OPTIM_WRAPPER_CONSTRUCTORS.register_module()

@@ -12,8 +12,8 @@ from mmengine import Config
 from torch import nn
 
 from mmopt_plugin import build_optimizer
-from mmopt_plugin.openmmlab.stock_runner import run_stock_config
 from mmopt_plugin.optimizers import OPTIMIZERS
+from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 from support import toy
 
 EXACT = dict(rtol=0, atol=0)

@@ -11,7 +11,7 @@ from support import tiny_pipelines
 from support.recipes import RECIPES, quick, task_of
 from support.training import refusal, train
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.data.buckets import bucket_shapes, nearest_bucket
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from support.faults import capped
 from support.manual import example
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.data.image_decoding import fault_of, load_image
 from mmopt_plugin.trainer.data.image_folder import scan_image_folder
 from mmopt_plugin.trainer.data.settings import CaptionRules

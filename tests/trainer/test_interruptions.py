@@ -21,8 +21,8 @@ from support.processes import finished, started
 from support.recipes import RECIPES, small
 from support.training import SHORT, arguments, assert_same_run, exported, fork, refusal, train, train_to_share
 
-from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 
 UNSAVED = {**SHORT, "save_model_steps": None}

@@ -7,9 +7,9 @@ import torch
 from support.recipes import LORA_RECIPES, RECIPES
 from support.training import ROOT, arguments, refusal
 
-from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import find_config, main
-from mmopt_plugin.trainer.config import parse_config
+from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.config.settings import parse_config
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.update import autocast
 from mmopt_plugin.trainer.memory import Footprint

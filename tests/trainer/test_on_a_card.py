@@ -14,8 +14,8 @@ from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixtu
 from support.recipes import RECIPES, quick, small, task_of
 from support.training import SHORT, arguments, checkpoint, exported, fork, summary, train
 
-from mmopt_plugin.config.config_file import read_config
 from mmopt_plugin.trainer.cli import find_config, main, shipped_configs
+from mmopt_plugin.trainer.config.config_file import read_config
 
 pytestmark = pytest.mark.gpu
 

@@ -22,7 +22,7 @@ from support.optimizer_cases import DATA
 from support.recipes import LORA_RECIPES, PIPELINES, RECIPES, both, quick, task_of
 from support.training import arguments, checkpoint, exported, refusal, train
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.cli import main
 
 PIXART = dict(attention_head_dim=8, cross_attention_dim=24, interpolation_scale=2)

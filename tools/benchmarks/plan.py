@@ -14,12 +14,10 @@ from typing import Any
 import torch
 
 from mmopt_plugin.check import timing
-from mmopt_plugin.config.config_file import read_config
-from mmopt_plugin.openmmlab.dry_run import as_size
 from mmopt_plugin.optimizers.report import backends, state_bytes
-from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.trainer.cli import find_config
-from mmopt_plugin.trainer.config import TrainConfig, parse_config
+from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.config.settings import TrainConfig, parse_config
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.update import Updater
 from mmopt_plugin.trainer.memory import Footprint, describe_memory
@@ -27,6 +25,8 @@ from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import build_transformer
 from mmopt_plugin.trainer.optimization import Optimization
+from mmopt_plugin.trainer.process.stopping import StopRequest
+from mmopt_plugin.trainer.runner.dry_run import as_size
 from mmopt_plugin.trainer.tasks.task import Sizes
 from mmopt_plugin.trainer.training_run import build_state
 

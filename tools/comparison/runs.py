@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from tools.comparison.entrants import ENTRANTS, Stepper
 from tools.comparison.pretrained import FineTuning
 from tools.comparison.tasks import Task

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.split import Split
 
 _ORDER, _NOISE, _VARIATION, _VALIDATION = range(4)  # independent random streams of one seed

@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mmopt_plugin.config import limits
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.text_encoding import read_text
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.trainer.config import limits
+from mmopt_plugin.trainer.config.text_encoding import read_text
 from mmopt_plugin.trainer.data.settings import ENCODING_KEY
 
 TABLE_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")

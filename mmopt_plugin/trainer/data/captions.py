@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from mmopt_plugin.config import limits
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.text_encoding import read_text
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.trainer.config import limits
+from mmopt_plugin.trainer.config.text_encoding import read_text
 from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES, Row, read_table
 from mmopt_plugin.trainer.data.folder_files import Files

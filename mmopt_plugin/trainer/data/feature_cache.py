@@ -18,9 +18,9 @@ from mmengine.dist import all_gather_object, get_dist_info
 from torch import Tensor
 from tqdm import tqdm
 
-from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import warn
-from mmopt_plugin.safety.writing import atomic_write, remove_leftovers
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write, remove_leftovers
 
 Source = TypeVar("Source")
 

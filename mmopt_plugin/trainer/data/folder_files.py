@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.data.image_decoding import IMAGE_SUFFIXES
 
 # Besides hidden ones: folders of thumbnails and resource forks that archivers and file servers add.

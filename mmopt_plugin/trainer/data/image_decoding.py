@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.limits import PICTURE_SIDE, PICTURE_SIZE
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.patches import allow_pictures_of
+from mmopt_plugin.trainer.config.limits import PICTURE_SIDE, PICTURE_SIZE
 
 # Pillow needs a plugin for these. They count as images, so that they are reported rather than passed over.
 _NEED_A_PLUGIN = {".heic", ".heif", ".jxl"}

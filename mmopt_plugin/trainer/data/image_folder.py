@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mmopt_plugin.config import limits
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.text_encoding import read_text
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.trainer.config import limits
+from mmopt_plugin.trainer.config.text_encoding import read_text
 from mmopt_plugin.trainer.data.settings import ENCODING_KEY
 
 SANA_INDEX = "meta_data.json"

@@ -8,7 +8,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
 
 # What a picture is known by, the surest first: a hash of its content, and one of its path.

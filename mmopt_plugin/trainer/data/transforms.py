@@ -16,7 +16,7 @@ from mmengine.runner import set_random_seed
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
+from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.trainer.data.buckets import Shape, nearest_bucket
 from mmopt_plugin.trainer.data.image_decoding import load_image
 

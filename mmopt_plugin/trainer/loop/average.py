@@ -12,7 +12,7 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from mmopt_plugin.state.sharding import Shard, is_dtensor, local
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, up_to_date
 from mmopt_plugin.trainer.loop.parallel import gathered
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.checkpoint_files import checkpoints_of
-from mmopt_plugin.safety.safe_load import load_checkpoint
-from mmopt_plugin.safety.writing import atomic_write, flush_names
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.checkpoint_files import checkpoints_of
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write, flush_names
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]  # docs/checkpoints.md lists the keys

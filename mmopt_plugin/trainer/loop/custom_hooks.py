@@ -12,8 +12,8 @@ from mmengine.hooks import EarlyStoppingHook, Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import get_priority
 
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.trainer.config.settings import TrainConfig
 
 # Hooks that would work against the trainer's own, and what does their job here.
 _REPLACED = {

@@ -20,13 +20,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmopt_plugin import log
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.openmmlab.health_hook import Diverged
-from mmopt_plugin.openmmlab.stop_hook import StopHook
 from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook
-from mmopt_plugin.safety.processes import failing_together, local_device
-from mmopt_plugin.safety.stopping import StopRequest
-from mmopt_plugin.safety.writing import atomic_write
 from mmopt_plugin.trainer.data.batches import UpdateBatches
 from mmopt_plugin.trainer.data.split import describe_held_out
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, write_checkpoint
@@ -37,6 +34,9 @@ from mmopt_plugin.trainer.loop.update import Updater
 from mmopt_plugin.trainer.loop.validation import ValidationHook
 from mmopt_plugin.trainer.loop.visualizer import show_config, visualizer_settings
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
+from mmopt_plugin.trainer.process.processes import failing_together, local_device
+from mmopt_plugin.trainer.process.stop_hook import StopHook
+from mmopt_plugin.trainer.process.stopping import StopRequest
 
 # Warnings about mmengine's own calls, which the user can do nothing about.
 _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dataloader")

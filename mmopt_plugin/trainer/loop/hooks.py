@@ -11,7 +11,7 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmopt_plugin.config.errors import first_few
+from mmopt_plugin.errors import first_few
 from mmopt_plugin.openmmlab.health_hook import MAX_SKIPPED_IN_A_ROW, Diverged
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.optimizers.report import backends

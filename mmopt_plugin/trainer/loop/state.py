@@ -12,11 +12,11 @@ import torch
 from mmengine.optim import OptimWrapper
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.state.sharding import Shard, local
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.average import WeightAverage, restored_afterwards
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 from mmopt_plugin.trainer.loop.hooks import BackendHook, LossHook

@@ -20,14 +20,14 @@ from torch.nn.parallel import DistributedDataParallel
 from mmopt_plugin.engine.clipping import NormClip
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
 from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
-from mmopt_plugin.safety.processes import local_device
-from mmopt_plugin.safety.stopping import StopRequest
 from mmopt_plugin.state.sharding import local, whole
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.parallel import replicate
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
+from mmopt_plugin.trainer.process.processes import local_device
+from mmopt_plugin.trainer.process.stopping import StopRequest
 
 
 def autocast(config: TrainConfig) -> torch.autocast:

@@ -10,14 +10,14 @@ from mmengine.dist import all_reduce
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmopt_plugin.openmmlab.early_stopping import replay
-from mmopt_plugin.safety.processes import local_device
-from mmopt_plugin.safety.stopping import StopRequest
+from mmopt_plugin.openmmlab.checkpoints.early_stopping import replay
 from mmopt_plugin.trainer.data.batches import Batch, Examples, validation_batch
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.loop.update import autocast
 from mmopt_plugin.trainer.loop.visualizer import show_validation_loss
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
+from mmopt_plugin.trainer.process.processes import local_device
+from mmopt_plugin.trainer.process.stopping import StopRequest
 
 _DEFAULT_INTERVAL = 100
 

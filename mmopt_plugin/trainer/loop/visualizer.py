@@ -20,8 +20,8 @@ from mmengine.visualization import (
 )
 from PIL import Image
 
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.trainer.config.settings import TrainConfig
 
 _ALWAYS = ("LocalVisBackend", "TensorboardVisBackend")
 

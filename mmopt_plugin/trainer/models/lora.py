@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.models.transformers import Transformer
 
 FILE_NAME = "pytorch_lora_weights.safetensors"

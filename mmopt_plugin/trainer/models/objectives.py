@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmopt_plugin.log import warn
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.models.transformers import PIXART_VAE_FACTOR, Transformer, predict
 

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, listing, printable
+from mmopt_plugin.errors import ConfigError, listing, printable
 from mmopt_plugin.log import logger
-from mmopt_plugin.safety.safe_load import load_checkpoint
+from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana
 
 HUB_PREFIX = "hf://"  # as Sana's configs name a file on the hub

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from mmopt_plugin.config.errors import ConfigError
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import warn
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 
 _ABOUT_SANA = (
     "Sana's default checkpoints were trained in fp16 and do not run in bf16; "

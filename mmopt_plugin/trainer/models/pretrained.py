@@ -17,8 +17,8 @@ import transformers
 from mmengine.utils import digit_version
 from safetensors import SafetensorError
 
-from mmopt_plugin.config.errors import ConfigError, listing
-from mmopt_plugin.safety.out_of_memory import is_out_of_memory
+from mmopt_plugin.errors import ConfigError, listing
+from mmopt_plugin.openmmlab.checkpoints.out_of_memory import is_out_of_memory
 from mmopt_plugin.trainer.models.objectives import FlowMatching, NoisePrediction, Objective
 from mmopt_plugin.trainer.models.original_format import refuse_variants
 from mmopt_plugin.trainer.models.transformers import PIXART, SANA, Transformer

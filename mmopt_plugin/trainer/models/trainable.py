@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mmopt_plugin.building.model_walk import locate_parameters
 from mmopt_plugin.building.paramwise_rules import Rules
-from mmopt_plugin.config.errors import ConfigError, did_you_mean
-from mmopt_plugin.config.values import as_bool, as_dict
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.building.values import as_bool, as_dict
+from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.models.lora import add_adapters
 from mmopt_plugin.trainer.models.transformers import Transformer
 

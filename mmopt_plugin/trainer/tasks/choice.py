@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.settings import DigitsSettings
 from mmopt_plugin.trainer.tasks.digits import Digits
 from mmopt_plugin.trainer.tasks.task import Task

@@ -10,8 +10,8 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.models.objectives import FlowMatching, Objective, with_noise_levels
 from mmopt_plugin.trainer.models.trainable import prepare
 from mmopt_plugin.trainer.models.transformers import Transformer, build_transformer, parse_model, predict

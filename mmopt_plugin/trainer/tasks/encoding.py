@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmopt_plugin.backends.newton_schulz import has_bf16_instructions
-from mmopt_plugin.config.errors import ConfigError, listing
+from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import logger, warn
-from mmopt_plugin.safety.processes import local_device
 from mmopt_plugin.trainer.data.buckets import bucket_shapes
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.settings import FolderSettings
 from mmopt_plugin.trainer.data.transforms import ImageTransform
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
+from mmopt_plugin.trainer.process.processes import local_device
 
 _SPECIAL_TOKENS = 4  # more than a tokenizer adds to a caption
 _ENCODER_OVERHEAD = 1.1  # a text encoder with its activations, as a multiple of its weights

@@ -16,11 +16,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 
-from mmopt_plugin.config.errors import ConfigError, first_few, printable
-from mmopt_plugin.config.values import as_bool
+from mmopt_plugin.building.values import as_bool
+from mmopt_plugin.errors import ConfigError, first_few, printable
 from mmopt_plugin.log import logger, warn
-from mmopt_plugin.safety.processes import is_first_process, local_device
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import pad_texts
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.image_folder import CaptionedImage, scan_image_folder
@@ -44,6 +43,7 @@ from mmopt_plugin.trainer.models.transformers import (
     is_sana,
     parse_model,
 )
+from mmopt_plugin.trainer.process.processes import is_first_process, local_device
 from mmopt_plugin.trainer.tasks.encoding import (
     PictureEncoder,
     cache_texts,

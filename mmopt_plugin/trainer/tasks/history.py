@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.config.values import is_unset
+from mmopt_plugin.building.values import is_unset
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger, warn
-from mmopt_plugin.safety.writing import atomic_write
-from mmopt_plugin.trainer.config import TrainConfig
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
+from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.feature_cache import encoded_files
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.settings import DigitsSettings

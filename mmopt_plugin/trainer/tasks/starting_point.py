@@ -7,8 +7,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from mmopt_plugin.config.errors import ConfigError
-from mmopt_plugin.safety.writing import atomic_write
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.models.original_format import HUB_PREFIX
 

@@ -1,1 +1,0 @@
-"""Private. Errors, values and files, as people write them."""

@@ -1,0 +1,202 @@
+"""Holds a Runner's config against the checkpoint that it resumes from, whose settings would otherwise win."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+from mmengine.hooks import Hook
+
+from mmopt_plugin.building.hosts import is_ours
+from mmopt_plugin.building.named_state import loads_by_name
+from mmopt_plugin.building.signatures import Signature
+from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
+from mmopt_plugin.openmmlab.checkpoints.rescheduling import ConfiguredSchedule
+from mmopt_plugin.openmmlab.optim_wrapper import (
+    inner_optimizer,
+    schedule_fields,
+    schedulers_of,
+    states_in,
+    unscheduled_lrs,
+    wrappers_of,
+)
+from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
+
+# These may follow from other settings, as from lr_mult. Any other is applied only where it was edited itself,
+# since some optimizers write their own choices into the groups.
+_COMMON = ("lr", "weight_decay", "momentum", "betas", "eps")
+_NEED_MORE_STATE = ("amsgrad", "centered")  # torch's
+_PLACE_THE_STATE = ("fused", "capturable")  # torch's, which change no result
+
+
+class ResumedSettingsHook(Hook):
+    """Refuses the checkpoint of other optimizers or groups, and applies what the user has changed."""
+
+    priority = "LOWEST"  # after any hook of the user's that mends the checkpoint
+
+    def __init__(self) -> None:
+        self._schedules: list[ConfiguredSchedule] = []
+        self._keys: set[str] = set()  # those of the groups in which the config wins
+        self._has_begun = False
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        wrappers = wrappers_of(runner)
+        if self._has_begun or not (runner._resume and wrappers):
+            return
+        _check_groups(states_in(checkpoint), wrappers)
+        # Where the user has changed nothing, any difference is the work of a hook, and stays.
+        edits = _edits(checkpoint.get("meta", {}).get("cfg"), runner.cfg)
+        self._keys = {*_COMMON, *edits["optim_wrapper"]} if "optim_wrapper" in edits else set()
+        # mmengine's own scaling also follows the number of processes, which is in no config.
+        is_scaled = (runner.cfg.get("auto_scale_lr") or {}).get("enable")
+        if "auto_scale_lr" in edits or (is_scaled and runner.param_schedulers):
+            self._keys.add("lr")
+
+        saved = checkpoint.get("param_schedulers") or {}
+        saved = saved if isinstance(saved, dict) else {"": saved}
+        self._schedules = [
+            ConfiguredSchedule(runner, name, saved.get(name, []), "param_scheduler" in edits)
+            for name in wrappers
+        ]
+        if any(schedule.may_differ for schedule in self._schedules):
+            states = {schedule.name: schedule.states_to_load() for schedule in self._schedules}
+            checkpoint["param_schedulers"] = states.get("", states)
+
+    def before_train(self, runner: Any) -> None:
+        self._has_begun = True
+        if not any(isinstance(hook, AutoScaleLRHook) for hook in runner.hooks):
+            _undo_auto_lr(runner)
+        while self._schedules:
+            self._follow(runner, self._schedules.pop(0))
+
+    def _follow(self, runner: Any, schedule: ConfiguredSchedule) -> None:
+        name, prefix = schedule.name, schedule.name and schedule.name + "."
+        wrapper = wrappers_of(runner)[name]
+        for key in schedule.changed:
+            schedule.replay(runner, key)
+            runner.logger.warning(
+                f"The schedule of {prefix}{key} was another in the checkpoint, and is the config's now."
+            )
+        cls = type(inner_optimizer(wrapper.optimizer))
+        takes_all = "type" in self._keys and is_ours(cls)  # another class of ours has other defaults
+        for key in dict.fromkeys((*_COMMON, *Signature(cls).parameters)):
+            is_open = (takes_all or key in self._keys) and key not in schedule.changed
+            if not (is_open and all(key in group for group in (*schedule.groups, *wrapper.param_groups))):
+                continue
+            if schedulers_of(runner, name, key) and not schedule_fields(runner, name, key):
+                schedule.replay(runner, key)  # the optimizer has the field that would tell the old value
+                continue
+            old, new = (
+                _as_configured(runner, name, groups, key)
+                for groups in (wrapper.param_groups, schedule.groups)
+            )
+            if not (changes := [pair for pair in zip(old, new, strict=True) if _differ(*pair)]):
+                continue
+            was, now = changes[-1]  # with several groups, the last is mmengine's record of the base
+            said = f"{prefix}{key} was {was} in the checkpoint"
+            if key in _NEED_MORE_STATE and now and not is_ours(cls):
+                raise ConfigError(
+                    f"{said}, which so lacks the state for it. Set it back, or set load_from without resume."
+                )
+            if key in _PLACE_THE_STATE:
+                runner.logger.warning(f"{said}, and stays so. For {now}, set load_from without resume.")
+            else:
+                _apply(runner, schedule, key, old, new)
+                runner.logger.warning(f"{said}, and is {now} from here on.")
+
+
+def _undo_auto_lr(runner: Any) -> None:
+    for name, wrapper in wrappers_of(runner).items():
+        ratios = [group.get(APPLIED_RATIO, 1) for group in wrapper.param_groups]
+        if set(ratios) != {1}:
+            runner.logger.warning(f"auto_lr is off now, so the lr is no longer scaled by {ratios[0]:.6g}.")
+            rescale_schedule(runner, name, "lr", [1 / ratio for ratio in ratios])
+            for group in wrapper.param_groups:
+                group[APPLIED_RATIO] = 1.0
+
+
+def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:
+    if not states.keys() <= wrappers.keys():
+        there, here = ("one optimizer" if "" in side else list(side) for side in (states, wrappers))
+        raise ConfigError(
+            f"optim_wrapper does not fit the checkpoint: it has {there}, and the config has {here}. "
+            "Resume with the earlier optim_wrapper, or set load_from without resume to load the weights."
+        )
+    for name, state in states.items():
+        if loads_by_name(optimizer := wrappers[name].optimizer):
+            continue
+        if mismatch := layout_mismatch(state["param_groups"], optimizer.param_groups):
+            which = f"for {name}, " if name else ""
+            raise ConfigError(f"optim_wrapper does not fit the checkpoint: {which}{mismatch}.")
+
+
+def _edits(saved_text: Any, cfg: Any) -> dict[str, set[str]]:
+    """The top-level keys that have changed, each with the keys inside it that have.
+
+    mmengine saves the config as Python, which is compared here and never run.
+    """
+    with contextlib.suppress(SyntaxError, TypeError, ValueError):
+        there, here = (
+            {
+                ast.unparse(s.targets[0]): set(_settings_in(s.value))
+                for s in ast.parse(text).body
+                if isinstance(s, ast.Assign)
+            }
+            for text in (saved_text, cfg.pretty_text)
+        )
+        changes = {key: there.get(key, set()) ^ here.get(key, set()) for key in {*there, *here}}
+        return {key: {path[-1] for path, _ in changed} for key, changed in changes.items() if changed}
+    return {"optim_wrapper": {"type"}}
+
+
+def _settings_in(node: ast.expr, path: tuple[str, ...] = ("",)) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each value that is no dict, with the keys that lead to it."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
+        for keyword in node.keywords:
+            yield from _settings_in(keyword.value, (*path, str(keyword.arg)))
+        for argument in node.args:
+            yield from _settings_in(argument, path)
+    elif isinstance(node, ast.Dict):
+        for key, value in zip(node.keys, node.values, strict=True):
+            yield from _settings_in(value, (*path, str(getattr(key, "value", key))))
+    else:
+        yield path, ast.dump(node)
+
+
+def _as_configured(runner: Any, name: str, groups: list[dict[str, Any]], key: str) -> list[Any]:
+    """Each group's value before schedulers and ``auto_lr``."""
+    if key == "lr":
+        pairs = zip(unscheduled_lrs(runner, name, groups), groups, strict=True)
+        return [float(f"{lr / group.get(APPLIED_RATIO, 1):.15g}") for lr, group in pairs]
+    if key == "betas" and "initial_momentum" in groups[0]:
+        return [(group["initial_momentum"], *group[key][1:]) for group in groups]
+    field = (*schedule_fields(runner, name, key), key)[0]
+    values = (group.get(field, group[key]) for group in groups)
+    return [tuple(value) if isinstance(value, list) else value for value in values]
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if isinstance(old, Real) and isinstance(new, Real):
+        return not math.isclose(old, new)
+    return repr(old) != repr(new)
+
+
+def _apply(runner: Any, schedule: ConfiguredSchedule, key: str, old: list[Any], new: list[Any]) -> None:
+    name, pairs = schedule.name, list(zip(old, new, strict=True))
+    groups = wrappers_of(runner)[name].param_groups
+    if key == "betas" and "initial_momentum" in groups[0]:  # the first follows `momentum`
+        new = [(group[key][0], *betas[1:]) for group, betas in zip(groups, new, strict=True)]
+    elif key == "lr" or schedule_fields(runner, name, key):
+        if any(now and not was for was, now in pairs):  # a schedule of zeros says nothing of where it stands
+            schedule.replay(runner, key)
+        else:
+            rescale_schedule(runner, name, key, [now / was if was else 1 for was, now in pairs])
+        return
+    for group, value in zip(groups, new, strict=True):
+        group[key] = value

@@ -1,0 +1,1 @@
+"""Reads config files and the command line into typed settings."""

@@ -1,0 +1,1 @@
+"""Runs an ordinary mmengine ``Runner`` config."""

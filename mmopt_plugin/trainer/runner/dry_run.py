@@ -1,0 +1,141 @@
+"""``--dry-run``: describes a run from a model that has no weights."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.optim import OptimWrapperDict, build_optim_wrapper
+from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS
+from torch.optim import Optimizer
+
+from mmopt_plugin.building.builder import describe_built
+from mmopt_plugin.building.constructors import Constructor
+from mmopt_plugin.building.hosts import look_up
+from mmopt_plugin.building.optim_wrappers import (
+    WHOLE_MODEL,
+    is_entry,
+    module_at,
+    naming_entry,
+    read_wrapper_settings,
+    wrapper_class,
+)
+from mmopt_plugin.building.optimizer_spec import OptimizerSpec
+from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
+from mmopt_plugin.building.signatures import Signature
+from mmopt_plugin.building.values import as_int
+from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.optimizers.report import state_bytes
+from mmopt_plugin.trainer.process.processes import is_first_process
+
+
+def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iterable[str]]) -> None:
+    try:
+        with torch.device("meta"):
+            model = build_model()
+    except (RuntimeError, NotImplementedError) as error:  # many read a tensor's value while they are built
+        print(f"The model cannot be built on the meta device ({error}); building it on the CPU.")
+        model = build_model()
+    text = "\n".join(describe(model))
+    if is_first_process():
+        print(text)
+
+
+def describe_state(optimizer: Optimizer) -> str:
+    """The size of its state, beside AdamW's."""
+    weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    twins = [torch.empty(p.shape, dtype=p.dtype, device="meta", requires_grad=True) for p in weights]
+    count = sum(p.numel() for p in weights)
+    ours, theirs = (
+        "unknown before a step"
+        if size is None
+        else f"{as_size(size)} ({size / max(count, 1):.2f} B per parameter)"
+        for size in map(state_bytes, (optimizer, torch.optim.AdamW([dict(params=twins)])))
+    )
+    return f"Optimizer state for {count:,} parameters: {type(optimizer).__name__} {ours}; AdamW {theirs}"
+
+
+def as_size(size: float) -> str:
+    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0))
+    unit, scale = next(pair for pair in units if size >= pair[1])
+    return f"{float(f'{size / (scale or 1):.3g}'):g} {unit}"
+
+
+def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None, processes: int) -> None:
+    """Each optimizer's groups and the size of its state, and then how its lr is scaled."""
+    wrapper = copy.deepcopy(cfg.optim_wrapper)
+    constructor = _find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
+    is_ours = isinstance(constructor, type) and issubclass(constructor, Constructor)
+    entries = {name: entry for name, entry in {WHOLE_MODEL: wrapper, **wrapper}.items() if is_entry(entry)}
+    arithmetic = []
+    for name, entry in entries.items():
+        with naming_entry(name):
+            spec = OptimizerSpec.from_config(entry["optimizer"], "mmengine")
+            if (inner := spec.without_zero()) is not spec:
+                entry["optimizer"] = dict(type=inner.cls, **inner.arguments)
+            if scaling:
+                arithmetic.append(f"{name and name + ': '}{_scale(entry, spec, scaling, cfg, processes)}")
+            _use_plain_wrapper(entry, check=is_ours)
+
+    def describe(model: torch.nn.Module) -> Iterator[str]:
+        built = (_built_by_ours if is_ours else _built_by_theirs)(constructor, wrapper, model)
+        for name, optimizer, table in built:
+            yield f"{name and name + ':'}\n{table}\n{describe_state(optimizer)}\n".lstrip("\n")
+        yield from arithmetic or ["The lr is not scaled by auto_lr."]
+
+    print_dry_run(lambda: MODELS.build(copy.deepcopy(cfg.model)), describe)
+
+
+def _find_constructor(name: Any) -> Any:
+    if callable(name):
+        return name
+    if found := look_up("constructor", str(name), "mmengine"):
+        return found[0]
+    hint = did_you_mean(name, OPTIM_WRAPPER_CONSTRUCTORS.module_dict)
+    raise ConfigError(f"optim_wrapper.constructor: unknown constructor {name!r}. {hint}")
+
+
+def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config, processes: int) -> str:
+    if finds_own_lr(cls := spec.without_zero().cls):
+        return left_unscaled(cls)
+    batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
+    accumulation = as_int("optim_wrapper.accumulative_counts", entry.get("accumulative_counts", 1))
+    total = batch * processes * accumulation
+    if (lr := spec.base_values.get("lr")) is None:
+        raise ConfigError("auto_lr needs optim_wrapper.optimizer.lr.")
+    entry["optimizer"]["lr"] = lr * scaling.ratio(total)
+    return (
+        f"batch {batch} x {processes} process(es) x accumulation {accumulation} = {total}; "
+        f"{scaling.arithmetic(lr, total)}"
+    )
+
+
+def _use_plain_wrapper(entry: Any, *, check: bool) -> None:
+    """The config's own may need a GPU, and has no say in the groups."""
+    if check:
+        others = ("optimizer", "constructor", "paramwise_cfg")
+        read_wrapper_settings({k: v for k, v in entry.items() if k not in others and not is_entry(v)})
+    cls = wrapper_class(entry)
+    # Signature leaves out the first argument, which for AmpOptimWrapper is loss_scale.
+    for key in {"type", *Signature(cls).parameters, *inspect.signature(cls).parameters} - {"optimizer"}:
+        entry.pop(key, None)
+
+
+def _built_by_ours(cls: Any, wrapper: Any, model: torch.nn.Module) -> Iterator[tuple[str, Optimizer, str]]:
+    settings = {key: value for key, value in wrapper.items() if key not in ("constructor", "paramwise_cfg")}
+    constructor = cls(optim_wrapper_cfg=settings, paramwise_cfg=wrapper.get("paramwise_cfg"))
+    for path, recipe in constructor.recipes.items():
+        module = module_at(model, path)
+        with naming_entry(path):
+            optimizer, table = recipe.build_with_table(module)
+        yield path, optimizer, table
+
+
+def _built_by_theirs(cls: Any, wrapper: Any, model: torch.nn.Module) -> Iterator[tuple[str, Optimizer, str]]:
+    built = build_optim_wrapper(model, {**wrapper, "constructor": cls})
+    for name, each in built.items() if isinstance(built, OptimWrapperDict) else [(WHOLE_MODEL, built)]:
+        yield name, each.optimizer, describe_built(each.optimizer, model, cls.__name__)
