@@ -19,7 +19,7 @@ class ConfigError(ValueError):
 
 
 def did_you_mean(word: object, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid spelling, or all of them if none is near."""
+    """Return a sentence that offers the nearest valid spelling, or all of them if none is near."""
     by_lowercase = {name.lower(): name for name in valid}
     nearest = difflib.get_close_matches(str(word).lower(), by_lowercase, n=1)
     if nearest:
@@ -35,7 +35,7 @@ def reject_unknown(where: str, given: Iterable[Any], valid: Iterable[str]) -> No
 
 
 def reject_near_misses(where: str, given: Iterable[Any], valid: Iterable[str]) -> None:
-    """For places that may hold keys of the user's own: reject only what looks like a misspelling."""
+    """Refuse only the keys that look like misspellings, where the user may have keys of their own."""
     valid = list(valid)
     for key in given:
         if key not in valid and difflib.get_close_matches(str(key).lower(), valid, n=1, cutoff=0.85):
@@ -43,20 +43,20 @@ def reject_near_misses(where: str, given: Iterable[Any], valid: Iterable[str]) -
 
 
 def listing(faults: Sequence[str]) -> str:
-    """The first faults on a line each, and how many follow."""
+    """Format the first faults on a line each, and say how many follow."""
     hidden = len(faults) - _FAULTS_SHOWN
     lines = [*faults[:_FAULTS_SHOWN], *([f"and {hidden:,} more"] if hidden > 0 else [])]
     return "".join(LIST_BREAK + printable(line) for line in lines)
 
 
 def first_few(names: Sequence[str]) -> str:
-    """For use within a sentence."""
+    """Join the first few names for use within a sentence, and count the rest."""
     hidden = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {hidden:,} more" * (hidden > 0)
 
 
 def printable(text: object, line_break: str | None = None) -> str:
-    """With Python's escapes for what a terminal would obey, since a file's name may hold anything.
+    """Escape the characters that a terminal would obey, since a file's name may hold anything.
 
     ``line_break`` is how the message itself starts a new line, which stays.
     """
@@ -66,7 +66,7 @@ def printable(text: object, line_break: str | None = None) -> str:
 
 
 def opencv_cure(error: ImportError) -> str:
-    """Sentences to add, if this is how OpenCV's default build fails on a server without a desktop."""
+    """Return the cure, if this is how OpenCV's default build fails on a server without a desktop."""
     if not re.match(r"lib(GL|glib|gthread|xcb|X11|Xext|SM|ICE)\b.*cannot open shared object", str(error)):
         return ""
     return (

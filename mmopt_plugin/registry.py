@@ -66,7 +66,7 @@ def _register_names(host: Host) -> None:
 
 
 def _register(registry: Any, entries: dict[str, Any]) -> dict[str, str]:
-    """Returns the names that others hold, each with the holder's module."""
+    """Register our entries, and return the names that others hold, each with the holder's module."""
     held = {}
     own_scope = _own_scope(registry)
     for name, entry in entries.items():
@@ -92,7 +92,7 @@ def _warn_of(held: dict[str, str]) -> None:
 
 
 def _own_scope(registry: Any) -> Any:
-    """The child registry that answers to ``mmopt_plugin.NAME``."""
+    """Return the child registry that answers to ``mmopt_plugin.NAME``."""
     if SCOPE not in registry.children:
         type(registry)(registry.name, parent=registry, scope=SCOPE)
     return registry.children[SCOPE]

@@ -18,9 +18,6 @@ _MOVED = {
     "mm.auto_scale_hook": "openmmlab.auto_scale_hook",
     "mm.safe_resume_hook": "openmmlab.safe_resume_hook",
     "mm.zero": "building.zero",
-    "building.group_rules": "building.paramwise_rules",
-    "building.recipe": "building.constructors",
-    "building.safeguards": "building.freezing",
 }
 
 

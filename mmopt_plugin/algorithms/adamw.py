@@ -6,14 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, maximum, sqrt, where
 from mmopt_plugin.engine import validation
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.codes import TINY, LogCode
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.state.storage import Packing
@@ -51,7 +50,10 @@ def _plain(
 def _packed(
     h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
 ) -> ValueTuple:
-    """Codes hold ``m / sqrt(v)`` and ``sqrt(v)``. That ratio is near 1 however uneven the gradients are."""
+    """Advance AdamW from the form that its 8-bit state has.
+
+    Codes hold ``m / sqrt(v)`` and ``sqrt(v)``. That ratio is near 1 however uneven the gradients are.
+    """
     ratio, root = state
     m = _momentum(h, g, ratio * (root + _LEAST_ROOT))
     root = sqrt(ema(root * root, g * g, h.one_minus_beta2))
@@ -72,7 +74,7 @@ def _sign(values: Values) -> Values:
 
 
 def _counts(h: Hyperparameters, g: Values, m: Values) -> ValueTuple:
-    """For the verdict, and for the share of elements whose momentum agrees with their gradient."""
+    """Return the terms whose sums show a bad gradient, and the share of elements that the mask lets move."""
     return g * g, where(_sign(g) * h.grad_sign * m > 0, 1.0, 0.0), _sign(g) * _sign(g)
 
 
@@ -147,16 +149,6 @@ def _at_step(h: Any, step: Any) -> Hyperparameters:
     return h._replace(m_correction=1 / c1, v_correction=1 / np.sqrt(c2))
 
 
-def _explain_size(shape: Shape, group: Group, rule: Rule) -> str | None:
-    if "max_exp_avg_sq" in rule.state:
-        return "amsgrad keeps a running maximum, of 4 bytes per parameter. Turn that off"
-    return None
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    return {**state, "step": torch.tensor(float(state["step"]))}
-
-
 def adamw(*, quantised: bool) -> Algorithm:
     def rule(shape: Shape, group: Group, state: State) -> Rule:
         code = int8_code(shape, group) if quantised and not group["amsgrad"] else None
@@ -190,12 +182,7 @@ def adamw(*, quantised: bool) -> Algorithm:
         at_step=_at_step,
         probe_settings=dict(betas=(0.7, 0.9), eps=1e-3),
         is_quantised=lambda group: quantised,
-        needs_whole_tensors=lambda group: quantised,
-        is_portable=lambda group: True,
-        guarded=("betas", "eps"),
-        follows_bitsandbytes=quantised,
-        modes=dict(cautious=None),
-        explain_size=_explain_size,
+        for_weight=with_bitsandbytes_overrides if quantised else Algorithm.for_weight,
+        modes=("cautious",),
         packing=Packing(_pack, _unpack),
-        export_state=_export_state,
     )

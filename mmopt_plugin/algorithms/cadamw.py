@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from torch import Tensor
-
 from mmopt_plugin.algorithms.lion import SIGN_DESCENT, Hyperparameters
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Rule
@@ -24,21 +20,6 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     return Hyperparameters(0.0, group["weight_decay"], 1 - group["beta"], 1 - group["beta"])
 
 
-def _is_original(group: Group, state_keys: set[str]) -> bool:
-    return "beta" in group and "eps" in group and state_keys <= {"step", "exp_avg", "qs_val_1"}
-
-
-def _import_state(state: dict[str, Any]) -> dict[str, Any]:
-    if "qs_val_1" in state:
-        state["exp_avg"] = state["exp_avg"].float() * state.pop("qs_val_1")
-    return state
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """The original multiplies its momentum by one scale per last dimension."""
-    return {**state, "qs_val_1": state["exp_avg"].new_ones(*param.shape[:-1], 1) if param.dim() else 1.0}
-
-
 CADAMW = Algorithm(
     "CAdamW",
     _rule,
@@ -47,7 +28,4 @@ CADAMW = Algorithm(
     state_names=("exp_avg",),
     structure=lambda group: group["eps"],
     probe_settings=dict(beta=0.9, eps=1e-8),
-    is_original=_is_original,
-    import_state=_import_state,
-    export_state=_export_state,
 )

@@ -15,13 +15,12 @@ from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Passes, Rule
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY, Code, Int4Code
-from mmopt_plugin.state.sharding import Shard, whole
-from mmopt_plugin.state.spec import Shape, StateSpec, arithmetic_dtype
+from mmopt_plugin.state.spec import Shape, StateSpec
 
 # "stack" is a batch of matrices over the last two dimensions. Each lies whole on one rank.
 Layout = Literal["unfactored", "matrix", "stack"]
 FACTORINGS = ("matrix", "trailing", "rows")
-_FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col")
+FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col")
 _INT4_BLOCK_SIZE = 128  # 15 levels cannot span the values of a longer one
 _check_bits = validation.number(lambda x: x in (4, 8, 32), "4, 8 or 32", whole=True)
 check_eps = validation.tuple_of(2, validation.non_negative)
@@ -50,17 +49,17 @@ def _gradient(view: View, h: Hyperparameters) -> Tensor:
 
 
 def _statistic(old: Tensor, sums: Tensor, count: int, eps: float, one_minus_beta: float) -> Tensor:
-    """The running mean of squares. Its floor keeps it a normal number, whose root can be divided by."""
+    """Advance a running mean of squares, with a floor that keeps its root safe to divide by."""
     return old.lerp(torch.add(max(eps, 2 * TINY / one_minus_beta), sums, alpha=1 / count), one_minus_beta)
 
 
 def _clip_divisor(view: View, h: Hyperparameters, norm: Tensor, gain: float) -> Tensor:
-    """What to divide by, so that ``u = gain · x`` is clipped, given ``‖x‖``."""
+    """Return what to divide by, so that ``u = gain · x`` is clipped, given ``‖x‖``."""
     return norm.mul_(1 / (math.sqrt(math.prod(view.shape)) * h.clip_threshold)).clamp_min_(1 / gain)
 
 
 def _agreement(m: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The cautious mask, with the counts of its ones and of the elements that have a gradient."""
+    """Return the cautious mask, and the counts of its ones and of the elements that have a gradient."""
     mask = (m * g).gt_(0)
     return mask, torch.stack([mask.sum(), g.count_nonzero()])
 
@@ -105,7 +104,10 @@ def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bo
 
 
 def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, cautious: bool) -> Passes:
-    """Row and column values keep their dimensions, so that they broadcast over a weight of any layout."""
+    """Step a matrix, or a stack of them, by CAME's factored rule.
+
+    Row and column values keep their dimensions, so that they broadcast over a weight of any layout.
+    """
     shape = view.local_shape
     across: Shape
     if stack:
@@ -114,7 +116,7 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
     else:
         across, down, rows, columns = tuple(range(1, len(shape))), 0, view.shape[0], math.prod(shape[1:])
         row_shape, column_shape = (shape[0], *[1] * len(across)), shape[1:]
-    old = [view.read(name, column_shape if "col" in name else row_shape) for name in _FACTORS]
+    old = [view.read(name, column_shape if "col" in name else row_shape) for name in FACTORS]
 
     square = view.square(_gradient(view, h))
     row = _statistic(old[0], square.sum(across, True), columns, h.eps1, h.one_minus_beta2)
@@ -154,7 +156,7 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
         return m.lerp_(torch.where(ok, u, m, out=u), h.one_minus_beta1), u
 
     def momentum() -> Tensor:
-        """Coded momentum is stored last, since the step needs it unquantised."""
+        """Return the new momentum. A coded one is stored last, since the step needs it unquantised."""
         return view.once(advance)[0] if view.is_coded("exp_avg") else view.read("exp_avg")
 
     residual = view.once(advance)[1].sub_(momentum()).square_()
@@ -191,7 +193,7 @@ def layout_of(shape: Shape, factoring: str) -> Layout:
 
 
 def stored_layout(shape: Shape, state: State) -> Layout | None:
-    """The layout of existing state, if any factoring rule gives it to this shape."""
+    """Return the layout of existing state, if any factoring rule gives it to this shape."""
     layout: Layout = "unfactored"
     if isinstance(rows := state.get("exp_avg_sq_row"), Tensor):
         layout = "matrix" if rows.dim() == 1 else "stack"
@@ -225,9 +227,9 @@ def _rule(shape: Shape, group: Group, state: State, *, bits: int | None) -> Rule
             columns = math.prod(shape[1:])
             row, column = StateSpec(shape[:1]), StateSpec((columns,), replicated=True)
             sums = ((1, columns, columns), *[(1,)] * ams_bound, (1, columns, *counts))
-        specs.update(zip(_FACTORS, (row, column, row, column), strict=True))
+        specs.update(zip(FACTORS, (row, column, row, column), strict=True))
         reference = partial(_factored, stack=layout == "stack", ams_bound=ams_bound, cautious=cautious)
-    full, small = (("exp_avg", "exp_avg_sq"), ()) if layout == "unfactored" else (("exp_avg",), _FACTORS)
+    full, small = (("exp_avg", "exp_avg_sq"), ()) if layout == "unfactored" else (("exp_avg",), FACTORS)
     if ams_bound or "max_exp_avg_sq" in state:
         specs["max_exp_avg_sq"] = StateSpec(shape, optional=True)
 
@@ -276,76 +278,8 @@ def _at_step(h: Any, step: Any) -> Hyperparameters:
     return h._replace(m_correction=1 / c1, v_correction=np.sqrt(c2), residual_correction=np.sqrt(c3))
 
 
-def _correction_factor(group: Group, step: int) -> float:
-    """A matrix's next corrected step, as a multiple of its uncorrected one from the same state."""
-    h = _at_step(_hyperparameters({**group, "bias_correction": True}), step + 1)
-    return h.m_correction * h.residual_correction
-
-
-def _bias_corrections(group: Group, step: int) -> dict[str, float]:
-    c1, c2, c3 = (1 - beta**step for beta in group["betas"])
-    second_moments = ("exp_avg_sq", "max_exp_avg_sq", *_FACTORS[:2])
-    return {"exp_avg": c1, **dict.fromkeys(second_moments, c2), **dict.fromkeys(_FACTORS[2:], c3)}
-
-
-def _is_portable(group: Group) -> bool:
-    """The originals factor convolutions in two ways, and only one of them has the further options."""
-    has_options = group.get("ams_bound") or group.get("fixed_decay") or not group.get("weight_decouple", True)
-    return not has_options and all(param.dim() <= 2 for param in group["params"])
-
-
-def _explain_size(shape: Shape, group: Group, rule: Rule) -> str | None:
-    rows = rule.state.get("exp_avg_sq_row")
-    if "max_exp_avg_sq" in rule.state:
-        return "ams_bound keeps a running maximum, of 4 bytes per parameter. Turn that off"
-    if rows and len(rows.shape) > 1:
-        return (
-            "factoring='trailing' factors each convolution kernel by itself. Use factoring='rows' or "
-            "CautiousCAME; or factoring='matrix', which is Sana's rule"
-        )
-    if len(shape) > 2 and not rows and group["factoring"] == "matrix":
-        return (
-            "factoring='matrix' neither factors nor quantises convolutions larger than 1×1. Use "
-            "factoring='rows' or CautiousCAME"
-        )
-    return None
-
-
-def _is_original(group: Group, state_keys: set[str]) -> bool:
-    return len(group.get("betas", ())) == 3 and ("clip_threshold" in group or "eps1" in group)
-
-
-def _import_state(state: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(state.get("exp_avg"), list):  # Sana's 8-bit chunks of rows, or OneTrainer's
-        chunks = [{"data": c["value"], **c} if "value" in c else c for c in state["exp_avg"]]
-        state["exp_avg"] = torch.cat([c["data"].float() * c["scale"] + c["min"] for c in chunks])
-    if "exp_avg_sq_hat" in state:  # pytorch_optimizer's
-        root = state.pop("exp_avg_sq_hat")
-        state["max_exp_avg_sq"] = root.to(arithmetic_dtype(root.dtype)).square()
-    return state
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """No original factors a larger kernel by rows, so that gets Sana's full second moment."""
-    shape = tuple(param.shape)
-    if stored_layout(shape, state) == "matrix" != layout_of(shape, "matrix"):
-        row, column, _, _ = (state.pop(name) for name in _FACTORS)
-        shard, row = Shard.of(param), whole(row)
-        second_moment = shard.take(row / row.mean().clamp_min(TINY))[:, None] * column
-        state["exp_avg_sq"] = shard.wrap(second_moment.view(shard.local_shape), shape)
-    if "max_exp_avg_sq" in state:  # pytorch_optimizer's
-        state["exp_avg_sq_hat"] = state.pop("max_exp_avg_sq").sqrt()
-    return {**state, "RMS": 0}
-
-
-def _export_group(group: Group) -> dict[str, Any]:
-    """Sana's 8-bit class reads ``block_size`` from the group, and the others pass over it."""
-    eps = group.get("eps") or (group["eps1"], group["eps2"])
-    return {"block_size": 2048, "min_8bit_size": 16384, **group, "eps": eps}
-
-
 def came(bits: int | None) -> Algorithm:
-    """With the momentum in this many bits, or if None in each group's ``optim_bits``."""
+    """Declare CAME with its momentum in this many bits, or if None in each group's ``optim_bits``."""
     flags = "weight_decouple", "fixed_decay", "ams_bound", "bias_correction", "cautious"
     return Algorithm(
         "CAME",
@@ -362,20 +296,12 @@ def came(bits: int | None) -> Algorithm:
             **dict.fromkeys(flags, validation.flag),
             **({} if bits else {"optim_bits": _check_bits}),
         },
-        state_names=("exp_avg", "exp_avg_sq", "max_exp_avg_sq", *_FACTORS),
+        state_names=("exp_avg", "exp_avg_sq", "max_exp_avg_sq", *FACTORS),
         structure=lambda group: tuple(
             map(group.get, ("factoring", "weight_decouple", "ams_bound", "cautious", "step_limit"))
         ),
         at_step=_at_step,
         probe_settings=dict(betas=(0.8, 0.9, 0.95), eps=(1e-30, 1e-16), clip_threshold=1.0),
         is_quantised=lambda group: (bits or group["optim_bits"]) < 32,
-        modes=dict(bias_correction=_correction_factor, cautious=None, step_limit=None),
-        bias_corrections=_bias_corrections,
-        is_portable=_is_portable,
-        guarded=("betas", "clip_threshold"),
-        explain_size=_explain_size,
-        is_original=_is_original,
-        import_state=_import_state,
-        export_state=_export_state,
-        export_group=_export_group,
+        modes=("bias_correction", "cautious", "step_limit"),
     )

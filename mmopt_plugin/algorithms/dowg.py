@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
@@ -42,7 +41,10 @@ def _hypot(a: Values, b: Values) -> Values:
 
 
 def _decide(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> ValueTuple:
-    """Keeps ``sqrt(v) / r``, which is the size of a gradient norm, because ``v`` itself underflows."""
+    """Choose the step size, and advance the two scalars.
+
+    Keeps ``sqrt(v) / r``, which is the size of a gradient norm, because ``v`` itself underflows.
+    """
     _, squared_grad_norm, squared_distance = sums
     max_distance, weighted_grad_norm = scalars
     r = maximum(maximum(max_distance, sqrt(squared_distance)), h.r_epsilon)
@@ -66,30 +68,16 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     return Hyperparameters(0.0, 0.0, group["weight_decay"], group["r_epsilon"], clip, group["eps"])
 
 
-def _import_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The original keeps each of its two numbers in a tensor of the weight's size."""
-    if "r_prev" in state:
-        r, v = (state.pop(key).flatten()[:1].double() for key in ("r_prev", "v_prev"))
-        state.update(max_distance=r, weighted_grad_norm=v.sqrt() / r)
-    return state
-
-
 def _resume(param: Tensor, state: State) -> State:
-    """The original saves its starting weights, and the weights may be loaded after the optimizer."""
+    """Turn the original's starting weights into our displacement.
+
+    The original saves its starting weights, and the weights may be loaded after the optimizer.
+    """
     if "x0" not in state:
         return state
     resumed = dict(state)
     start = resumed.pop("x0").to(param.device)
     return {**resumed, "displacement": param.to(start.dtype) - start}
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    start = state["x0"] if "x0" in state else param.to(state["displacement"]) - state["displacement"]
-    r = float(state["max_distance"])
-    v = (r * float(state["weighted_grad_norm"])) ** 2
-    return dict(
-        step=state["step"], x0=start, r_prev=torch.full_like(start, r), v_prev=torch.full_like(start, v)
-    )
 
 
 def dowg(*, quantised: bool) -> Algorithm:
@@ -111,8 +99,5 @@ def dowg(*, quantised: bool) -> Algorithm:
         state_names=("displacement", "x0", "max_distance", "weighted_grad_norm"),
         probe_settings=dict(r_epsilon=100.0, clip=0.5, eps=1e-6),
         is_quantised=lambda group: quantised,
-        is_original=lambda group, state_keys: "r_epsilon" in group,
-        import_state=_import_state,
         resume=_resume,
-        export_state=_export_state,
     )

@@ -14,7 +14,7 @@ from mmopt_plugin.backends.reference.view import View
 from mmopt_plugin.backends.rule import Elementwise, Passes, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, maximum, sqrt, where
 from mmopt_plugin.engine import validation
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.spec import Shape, StateSpec
 
 _BLOCK_SIZE = 2048
@@ -59,7 +59,10 @@ def _decide_plain(h: Hyperparameters, sums: ValueTuple, scalars: ValueTuple) -> 
 def _with_momentum(
     h: Hyperparameters, g: Values, p: Values, state: ValueTuple, scalars: ValueTuple, rate: Values
 ) -> ValueTuple:
-    """Before the momentum has started it is 0, so leaving out the dampening makes it ``d``."""
+    """Advance the momentum, and return the update.
+
+    Before the momentum has started it is 0, so leaving out the dampening makes it ``d``.
+    """
     (m,) = state
     (started,) = scalars
     d = g + h.coupled_decay * p
@@ -84,7 +87,7 @@ _WITH_MOMENTUM = Elementwise(_with_momentum, _measure_with_momentum, _decide_wit
 
 
 def _percentile(norms: Tensor, percentile: float) -> Tensor:
-    """Of the norms seen so far, interpolated like NumPy's, and without reading a value on the host."""
+    """Return a percentile of the norms so far, interpolated like NumPy's, without waiting for the GPU."""
     unseen = (norms == _UNSEEN).sum().to(norms.dtype)
     position = unseen + (len(norms) - 1 - unseen) * (percentile / 100)
     below, above = norms.sort().values.gather(0, torch.stack([position.floor(), position.ceil()]).long())
@@ -134,27 +137,6 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     )
 
 
-def _import_group(group: dict[str, Any]) -> dict[str, Any]:
-    group.pop("eps", None)
-    if "betas" in group:  # bitsandbytes gives all its optimizers Adam's settings
-        group["momentum"], group["dampening"] = group.pop("betas")
-    return group
-
-
-def _import_state(state: dict[str, Any]) -> dict[str, Any]:
-    if "exp_avg" in state:
-        state["momentum_buffer"] = state.pop("exp_avg")
-    if "momentum_buffer" in state:
-        state["momentum_started"] = torch.ones(1)
-    return state
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """As in ``PytorchLARS`` and torch's SGD, whose momentum has started if it is there."""
-    has_started = bool(state.get("momentum_started", False))
-    return {key: state[key] for key in ("step", *["momentum_buffer"] * has_started)}
-
-
 LARS = Algorithm(
     "LARS",
     _rule,
@@ -171,9 +153,5 @@ LARS = Algorithm(
     structure=lambda group: (group["momentum"] != 0, group.get("percentile_clipping", 100) < 100),
     probe_settings=dict(dampening=0.1, nesterov=True, max_unorm=0.9),
     is_quantised=_is_quantised,
-    follows_bitsandbytes=True,
-    is_original=lambda group, state_keys: "max_unorm" in group,
-    import_state=_import_state,
-    import_group=_import_group,
-    export_state=_export_state,
+    for_weight=with_bitsandbytes_overrides,
 )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, sign
 from mmopt_plugin.engine import validation
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.spec import Shape, StateSpec
 
 
@@ -34,13 +34,6 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2)
 
 
-def _import_group(group: dict[str, Any]) -> dict[str, Any]:
-    if not group.get("weight_decouple", True) or group.get("fixed_decay"):
-        raise ValueError("it was saved with weight_decouple=False or fixed_decay=True, which Lion lacks")
-    group.pop("eps", None)  # bitsandbytes gives all its optimizers Adam's settings
-    return group
-
-
 def lion(*, quantised: bool) -> Algorithm:
     def rule(shape: Shape, group: Group, state: State) -> Rule:
         code = int8_code(shape, group) if quantised else None
@@ -54,8 +47,5 @@ def lion(*, quantised: bool) -> Algorithm:
         state_names=("exp_avg",),
         probe_settings=dict(betas=(0.7, 0.9)),
         is_quantised=lambda group: quantised,
-        needs_whole_tensors=lambda group: quantised,
-        is_portable=lambda group: True,
-        follows_bitsandbytes=True,
-        import_group=_import_group,
+        for_weight=with_bitsandbytes_overrides,
     )

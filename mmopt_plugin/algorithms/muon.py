@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmopt_plugin import log
 from mmopt_plugin.algorithms.adamw import adamw
-from mmopt_plugin.backends.newton_schulz import COEFFICIENTS
 from mmopt_plugin.backends.reference.view import View, assign, is_finite
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, ROW_EPS, ROW_RATE, IterationSpec, Passes, Rule
 from mmopt_plugin.engine import validation
@@ -23,11 +21,10 @@ from mmopt_plugin.state.storage import Packing
 _ADAMW = {8: adamw(quantised=True), 32: adamw(quantised=False)}
 _ADAMW_BLOCK_SIZE = 256  # AdamW8bit's, whose code for the second moment needs short blocks
 _SHORTEST_SIDE = 4
-_TORCH_SCALING = "match_rms_adamw"
 
 
 class Hyperparameters(NamedTuple):
-    """Muon's own, after AdamW's under the names that its math reads."""
+    """AdamW's hyperparameters under the names that its math reads, followed by Muon's own."""
 
     lr: Any
     decay: float
@@ -79,13 +76,16 @@ def _reference(view: View, h: Hyperparameters) -> Passes:
 
 
 def suits_muon(shape: Shape) -> bool:
-    """Not a vector, a thin matrix or a depthwise convolution, whose rows share no inputs."""
+    """Tell whether a shape is neither a vector, a thin matrix nor a depthwise convolution.
+
+    The rows of a depthwise convolution share no inputs.
+    """
     is_depthwise = len(shape) > 2 and shape[1] == 1
     return len(shape) > 1 and not is_depthwise and min(shape[0], math.prod(shape[1:])) >= _SHORTEST_SIDE
 
 
 def _for_weight(shape: Shape, group: Group, state: State, role: Any = None) -> dict[str, Any]:
-    """With ``use_muon`` and ``split`` decided: by the group, the state so far, the role, and the shape."""
+    """Decide a weight's ``use_muon`` and ``split``: by its group, its state, its role, then its shape."""
     is_hidden, parts = role or (True, 1)
     takes_muon = is_hidden and suits_muon(shape)
     if "momentum_buffer" in state or "exp_avg" in state:
@@ -136,30 +136,6 @@ def _for_adamw_alone(convert: Callable[..., dict[str, Tensor]]) -> Callable[...,
     return lambda state: convert(state) if "exp_avg" in state else state
 
 
-def _import_group(group: dict[str, Any]) -> dict[str, Any]:
-    """From ``torch.optim.Muon``. Its ``eps`` only guards a division by the norm."""
-    group.pop("eps", None)
-    if (coefficients := tuple(group.pop("ns_coefficients", COEFFICIENTS))) != COEFFICIENTS:
-        raise ValueError(f"it has ns_coefficients={coefficients}, and ours are always {COEFFICIENTS}")
-    if (scaling := group.pop("adjust_lr_fn", None)) != _TORCH_SCALING:
-        log.warn(
-            f"This checkpoint of torch's Muon has adjust_lr_fn={scaling!r}, under which an lr means a much "
-            "smaller step than here. Its momentum is loaded, but lr and weight_decay stay as constructed."
-        )
-        return {key: value for key, value in group.items() if key not in ("lr", "initial_lr", "weight_decay")}
-    return group
-
-
-def _export_state(param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    if "momentum_buffer" not in state or param.dim() != 2:
-        raise ValueError(
-            "the only original, torch.optim.Muon, steps nothing but two-dimensional weights, all by Muon, "
-            f"and cannot continue this one of shape {tuple(param.shape)}. Resume with CautiousMuon from "
-            "state_dict(), or give another optimizer the model's weights alone"
-        )
-    return state
-
-
 MUON = Algorithm(
     "Muon",
     _rule,
@@ -175,17 +151,11 @@ MUON = Algorithm(
     },
     state_names=("momentum_buffer", "exp_avg_sq_row", "exp_avg", "exp_avg_sq"),
     structure=lambda group: tuple(map(group.get, ("use_muon", "split", "ns_steps", "cautious"))),
-    for_weight=_for_weight,
+    for_weight=lambda param, *others: _for_weight(tuple(param.shape), *others),
     at_step=_ADAMW[32].at_step,
     # One round of the iteration, since each further one in bf16 spreads a last bit's difference.
     probe_settings=dict(momentum=0.8, ns_steps=1, split=1, adamw_betas=(0.7, 0.9), adamw_eps=1e-3),
     is_quantised=_is_quantised,
-    modes=dict(cautious=None),
+    modes=("cautious",),
     packing=Packing(*map(_for_adamw_alone, _ADAMW[8].packing)),
-    is_original=lambda group, state_keys: "ns_coefficients" in group,
-    import_group=_import_group,
-    export_state=_export_state,
-    export_group=lambda group: dict(
-        group, ns_coefficients=COEFFICIENTS, eps=1e-7, adjust_lr_fn=_TORCH_SCALING
-    ),
 )

@@ -25,8 +25,7 @@ from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
-from mmopt_plugin.optimizers.muon import CautiousMuon, describe_choices
-from mmopt_plugin.optimizers.muon_roles import roles_in
+from mmopt_plugin.optimizers.base import FusedOptimizer
 
 
 class Constructor:
@@ -150,23 +149,16 @@ class Recipe:
     ) -> tuple[Optimizer, str]:
         """Build the optimizer, and a table of its groups. ``within`` is a Runner's whole, wrapped model."""
         assignments = self.rules.assign(model, compare=self._may_come_from_mmengine)
-        if sorts := isinstance(cls := self.spec.without_zero().cls, type) and issubclass(cls, CautiousMuon):
-            _add_muon_roles(assignments, model)
+        cls, own_table = self.spec.without_zero().cls, ""
+        if isinstance(cls, type) and issubclass(cls, FusedOptimizer):
+            own_table = cls._see_model(model, {each.parameter: each.settings for each in assignments})
         optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
         if self._freezes:
             freezing.freeze_as_asked(assignments, model if within is None else within)
 
         unread = self._unread_fields(assignments)
         warn_of_unread(unread, self.spec.without_zero().name)
-        table = describe(assignments, unread)
-        if sorts:
-            groups = [
-                {**optimizer.defaults, **group} for group in optimizer.param_groups
-            ]  # ZeRO's lack those
-            table += "\n\n" + describe_choices(
-                groups, {id(each.parameter): each.name for each in assignments}
-            )
-        return optimizer, table
+        return optimizer, f"{describe(assignments, unread)}\n\n{own_table}".rstrip()
 
     def _build(self, assignments: list[ParamSettings], lists_frozen: bool, in_runner: bool) -> Optimizer:
         keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
@@ -209,12 +201,3 @@ class Recipe:
         """Whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
         is_as_asked = assignment.parameter.requires_grad != freezing.is_asked_for(assignment)
         return is_as_asked or (self._freezes and freezing.is_asked_for(assignment))
-
-
-def _add_muon_roles(assignments: list[ParamSettings], model: nn.Module) -> None:
-    """As settings of the groups, which reach every rank under ZeRO. Those of ``custom_keys`` stay."""
-    roles = roles_in(model)
-    for each in assignments:
-        is_hidden, parts = roles[id(each.parameter)]
-        each.settings.setdefault("use_muon", is_hidden)
-        each.settings.setdefault("split", parts if each.settings["use_muon"] else 1)

@@ -10,10 +10,9 @@ from torch.distributed import optim as distributed_optim
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.optimizer_names import explain_taken_name, find_optimizer
-from mmopt_plugin.engine.exporting import guard
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.optimizers.base import engine_of
+from mmopt_plugin.optimizers.base import FusedOptimizer
 
 
 class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
@@ -75,10 +74,8 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
 
     def _guarded(self, saved: dict[str, Any]) -> dict[str, Any]:
         """torch's class saves its own copies of the groups, which lack the inner optimizer's guard."""
-        if engine := engine_of(self.optim):
-            guard(
-                engine.algorithm, [{**self.defaults, **g} for g in self.param_groups], saved["param_groups"]
-            )
+        if isinstance(self.optim, FusedOptimizer):
+            self.optim._guard([{**self.defaults, **group} for group in self.param_groups], saved)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def compare(name: str, dtype: torch.dtype, device: str) -> Finding:
 
 
 def difference(moved: Tensor, expected: Tensor) -> float:
-    """The relative distance of two movements, less the one element in 2,000 that differs most.
+    """Return the relative distance of two movements, less the one element in 2,000 that differs most.
 
     A last bit can flip a sign, a mask or a rounding, which moves a lone weight by a whole step. No flip
     explains more than twice the largest movement.

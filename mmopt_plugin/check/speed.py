@@ -21,7 +21,7 @@ _ROUNDS = 7
 
 
 def shapes_within(free_bytes: float, most_blocks: int) -> list[tuple[int, ...]]:
-    """As many transformer blocks as fit, or else one narrower block."""
+    """Return the shapes of as many transformer blocks as fit, or else of one narrower block."""
     width = _WIDTH
     while True:
         layers = [*8 * [(width, width)], (4 * width, width), (width, 4 * width)]

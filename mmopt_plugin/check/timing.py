@@ -37,7 +37,7 @@ def seconds(step: Step, device: str) -> float:
 def interleave(
     steps: Mapping[str, Step], rounds: int, device: str, prepare: Callable[[str], None] | None = None
 ) -> dict[str, list[float]]:
-    """Each round times every step once, so that a noisy moment hits all of them alike.
+    """Time the steps in turn, again and again, so that a noisy moment hits all of them alike.
 
     ``prepare`` runs before each step, with its name, and is not timed.
     """
@@ -55,7 +55,7 @@ def median_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
 
 
 def added_peak_bytes(step: Step, device: str) -> int | None:
-    """How far a step raises the peak above the memory in use, or None where that cannot be measured."""
+    """Measure how far a step raises the peak above the memory in use. None where that cannot be done."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -74,7 +74,7 @@ def resident_peak() -> int:
 
 
 def reset_resident_peak() -> int:
-    """Returns the bytes that are resident now. It needs Linux and glibc."""
+    """Reset the process's peak of resident memory, and return its bytes now. It needs Linux and glibc."""
     ctypes.CDLL(None).malloc_trim(0)  # or a temporary could hide in memory that was freed earlier
     Path("/proc/self/clear_refs").write_text("5")
     return resident_peak()

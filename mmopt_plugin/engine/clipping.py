@@ -31,7 +31,7 @@ _CPU_CHUNK = 1 << 18  # elements
 
 
 class Clip:
-    """Gets a step's gradients a few at a time."""
+    """Clips a step's gradients as they arrive, a few at a time."""
 
     @property
     def norm(self) -> Tensor | None:
@@ -41,10 +41,10 @@ class Clip:
         raise NotImplementedError
 
     def finish(self, optimizer: Optimizer) -> None:
-        """All gradients of the step have come."""
+        """Learn from the step, all of whose gradients have come."""
 
     def discard(self) -> None:
-        """The step is given up."""
+        """Forget the gradients of a step that was given up."""
 
 
 class ValueClip(Clip):
@@ -57,7 +57,10 @@ class ValueClip(Clip):
 
 
 class NormClip(Clip):
-    """Everything stays on the device. With an infinite ``max_norm`` it only measures."""
+    """Clips by an estimate of the global norm.
+
+    Everything stays on the device. With an infinite ``max_norm`` it only measures.
+    """
 
     def __init__(self, max_norm: float) -> None:
         self._max_norm = max_norm
@@ -70,7 +73,7 @@ class NormClip(Clip):
         return None if self._sums is None else self._sums[0, 0].sqrt()
 
     def clip(self, optimizer: Optimizer, params: list[Tensor], *, are_the_last: bool = False) -> None:
-        """In their order of arrival. If they are known to be the last, the true norm is known too."""
+        """Scale these gradients, given in their order of arrival. For the last ones, the true norm is used."""
         before = self._sums if self._params else None
         with outside_inference_mode():
             device = params[0].device if before is None else before.device
@@ -106,7 +109,10 @@ class NormClip(Clip):
 
 
 def _shares(optimizer: Optimizer, params: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A weight starts with its share of all elements."""
+    """Return the weights' usual shares of the squared norm.
+
+    A weight starts with its share of all elements.
+    """
     states = [optimizer.state.setdefault(param, {}) for param in params]
     if new := [(param, state) for param, state in zip(params, states, strict=True) if SHARE not in state]:
         held = (param for group in optimizer.param_groups for param in group["params"])
@@ -121,7 +127,7 @@ def _shares(optimizer: Optimizer, params: Sequence[Tensor], device: torch.device
 
 
 def _squared_norms(grads: Sequence[Any], device: torch.device) -> Tensor:
-    """In fp32, and over all shards, with one message for all the gradients of a mesh."""
+    """Return each gradient's squared norm over all shards, in fp32, with one message for each mesh."""
     alike = defaultdict(list)
     for number, grad in enumerate(grads):
         spread = (grad.device_mesh, grad.placements) if sharding.is_dtensor(grad) else None
@@ -141,7 +147,10 @@ def _squared_norms(grads: Sequence[Any], device: torch.device) -> Tensor:
 
 
 def _norm_in_chunks(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """On a CPU, torch would widen a whole bf16 tensor at once, and its long fp32 sums lose digits."""
+    """Take a norm piece by piece.
+
+    On a CPU, torch would widen a whole bf16 tensor at once, and its long fp32 sums lose digits.
+    """
     if values.numel() > _CPU_CHUNK:
         chunks = values.chunk(values.numel() // _CPU_CHUNK + 1)
         values = torch.stack([torch.linalg.vector_norm(chunk, dtype=dtype) for chunk in chunks])

@@ -28,7 +28,7 @@ from mmopt_plugin.engine.settings import Settings, SettingsReader
 from mmopt_plugin.engine.signals import HeldSignals
 from mmopt_plugin.state.rounding import parameter_key
 from mmopt_plugin.state.sharding import Shard, local
-from mmopt_plugin.state.storage import conformed, with_memory
+from mmopt_plugin.state.storage import convert_state, with_memory
 
 _ONE_TILE = 1 << 17  # elements that the CPU back end steps in one call, which no Python handler can interrupt
 
@@ -36,7 +36,10 @@ States = MutableMapping[Tensor, dict[str, Any]]
 
 
 class Engine:
-    """A weight's result depends on nothing but its own tensors, settings, index and step count."""
+    """Steps an optimizer's weights by its algorithm, each on the best back end for it.
+
+    A weight's result depends on nothing but its own tensors, settings, index and step count.
+    """
 
     def __init__(self, algorithm: Algorithm, name: str, history: History, flattening: Flattening) -> None:
         self.algorithm, self.history, self.flattening, self._name = algorithm, history, flattening, name
@@ -56,7 +59,7 @@ class Engine:
         self._owners: dict[int, Tensor] = {}  # by the weight's address
 
     def info_of(self, param: Tensor) -> ParamInfo | None:
-        """None before its first step."""
+        """Return what is known of a weight, or None before its first step."""
         return self._infos.get(id(param))
 
     def step(self, groups: Sequence[Group], states: States) -> None:
@@ -104,7 +107,7 @@ class Engine:
                     self.history.record_step(self._name)
 
     def place_of(self, param: Tensor, groups: Sequence[Group]) -> tuple[int, int, int]:
-        """Its group's number, its position in that group, and its index among all parameters."""
+        """Return a weight's group's number, its position in that group, and its index among all weights."""
         try:
             place = self._places[id(param)]
             if groups[place[0]]["params"][place[1]] is param:
@@ -170,7 +173,10 @@ class Engine:
     def _current_infos(
         self, params: list[Tensor], settings: list[Settings], groups: Sequence[Group], states: States
     ) -> list[ParamInfo]:
-        """Make those that are missing or stale. Nothing has moved yet, so a refusal leaves no half step."""
+        """Return these weights' ``ParamInfo``, made anew where it is missing or stale.
+
+        Nothing has moved yet, so a refusal leaves no half step.
+        """
         new = {}
         for param, current in zip(params, settings, strict=True):
             if info := self._infos.get(id(param)):
@@ -197,13 +203,16 @@ class Engine:
         return infos
 
     def _make_info(self, param: Any, index: int, settings: Settings, role: Any, states: States) -> ParamInfo:
-        """Also brings the weight's state into the declared form. Keys that other code put there stay."""
+        """Choose a weight's rule and back end, and bring its state into the declared form.
+
+        Keys that other code put into the state stay.
+        """
         algorithm, state = self.algorithm, states.get(param, {})
         shard = Shard.of(with_memory(param, "the weight"))
         if Shard.of(with_memory(param.grad, "its gradient")) != shard:
             raise ValueError("its gradient has another shape or other placements")
         resumed = algorithm.resume(param, state)
-        group = algorithm.settings_of(param, settings.group, resumed, role)
+        group = algorithm.for_weight(param, settings.group, resumed, role)
         rule = algorithm.rule(shard.shape, group, resumed)
         backend, reason = "reference", None
         if param.numel():
@@ -211,7 +220,9 @@ class Engine:
             if self._shares_memory(param) and backend != "reference":
                 backend, reason = "reference", "two parameters share their memory"
         row_major = backend != "reference" and table.needs_row_major(rule, param)
-        declared = conformed(resumed, rule.state, param, algorithm.packing, copy=False, contiguous=row_major)
+        declared = convert_state(
+            resumed, rule.state, param, algorithm.packing, copy=False, contiguous=row_major
+        )
         for key in (state.keys() & algorithm.own_keys) - declared.keys():
             del state[key]
         state.update(declared)
@@ -229,7 +240,7 @@ class Engine:
         return info
 
     def _shares_memory(self, param: Tensor) -> bool:
-        """Whether an earlier parameter has the same address. The kernels would step both at once."""
+        """Tell whether an earlier weight has the same address. The kernels would step both at once."""
         if not local(param).numel() or not (address := local(param).data_ptr()):
             return False
         owner = self._owners.get(address, param)

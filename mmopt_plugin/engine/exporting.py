@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State
+from mmopt_plugin.engine.algorithm import Algorithm, Group
+from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.state.sharding import is_dtensor
-from mmopt_plugin.state.storage import conformed, scale_state
+from mmopt_plugin.state.storage import convert_state
 
 _ONLY_OURS = ("format_version", "backend", "optim_bits")
 # An original raises on finding this text in a setting that it computes with. The lr would not do, since a
@@ -18,15 +19,14 @@ _ONLY_OURS = ("format_version", "backend", "optim_bits")
 _GUARD = "Only mmopt_plugin can read this state. For another optimizer, save export_state_dict()."
 
 
-def guard(algorithm: Algorithm, groups: Sequence[Group], saved_groups: Sequence[dict[str, Any]]) -> None:
+def guard(
+    algorithm: Algorithm, conversion: Conversion, groups: Sequence[Group], saved_groups: Sequence[Any]
+) -> None:
     """Change the saved groups so that an original raises, unless it would read their state rightly."""
-    if not all(
-        algorithm.is_portable(group)
-        and not (algorithm.is_quantised(group) or any(map(group.get, algorithm.modes)))
-        for group in groups
-    ):
+    has_modes = any(group.get(mode) for group in groups for mode in algorithm.modes)
+    if has_modes or any(map(algorithm.is_quantised, groups)) or not all(map(conversion.is_portable, groups)):
         for saved in saved_groups:
-            for key in saved.keys() & algorithm.guarded:
+            for key in saved.keys() & conversion.guarded:
                 value = unguarded(saved[key])
                 saved[key] = (*value, _GUARD) if isinstance(value, (tuple, list)) else (value, _GUARD)
 
@@ -38,29 +38,28 @@ def unguarded(value: Any) -> Any:
     return value
 
 
-def exported(algorithm: Algorithm, groups: Sequence[Group], saved: Mapping[str, Any]) -> dict[str, Any]:
+def exported(
+    algorithm: Algorithm, conversion: Conversion, groups: Sequence[Group], saved: Mapping[str, Any]
+) -> dict[str, Any]:
     """Convert the ``state_dict()`` of the optimizer that has ``groups`` to the original's layout."""
     states, new_groups = dict(saved["state"]), []
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         unsaved = [key for key, value in saved_group.items() if isinstance(value, dict) and not value]
         settings = {k: unguarded(v) for k, v in saved_group.items() if k not in (*_ONLY_OURS, *unsaved)}
-        # This mode stays in the label, so that loading the export back can undo the correction.
-        label = algorithm.label({"bias_correction": group.get("bias_correction")})
-        new_groups.append({**algorithm.export_group(settings), "algorithm": label})
+        new_groups.append(conversion.export_group({**settings, "algorithm": algorithm.name}, group))
         for param, key in zip(group["params"], saved_group["params"], strict=True):
-            if state := saved["state"].get(key):
-                states[key] = _exported_state(algorithm, state, param, group)
+            if not (state := saved["state"].get(key)):
+                continue
+            result = {name: value for name, value in state.items() if name not in algorithm.own_keys}
+            if "step" in state:
+                specs = algorithm.rule(tuple(param.shape), group, state).state
+                plain = {name: replace(spec, code=None) for name, spec in specs.items() if name in state}
+                own = convert_state(state, plain, param, algorithm.packing, copy=True)
+                result.update(conversion.export_state(param, own, group))
+            # One weight's at a time, because a card that needed 8-bit state has no room for all of it in 32.
+            states[key] = {name: _on_cpu(value) for name, value in result.items()}
     return {**saved, "state": states, "param_groups": new_groups}
 
 
-def _exported_state(algorithm: Algorithm, state: State, param: Tensor, group: Group) -> dict[str, Any]:
-    result = {key: value for key, value in state.items() if key not in algorithm.own_keys}
-    if "step" in state:
-        specs = algorithm.rule(tuple(param.shape), group, state).state
-        plain = {name: replace(spec, code=None) for name, spec in specs.items() if name in state}
-        own = conformed(state, plain, param, algorithm.packing, copy=True)
-        if group.get("bias_correction"):  # the original will not apply it
-            scale_state(own, algorithm.bias_corrections(group, own["step"]), power=-1)
-        result.update(algorithm.export_state(param, own))
-    # One weight's at a time, because a card that needed 8-bit state has no room for all of it in 32.
-    return {key: v.cpu() if isinstance(v, Tensor) and not is_dtensor(v) else v for key, v in result.items()}
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) and not is_dtensor(value) else value

@@ -15,7 +15,7 @@ from mmopt_plugin.engine.bucket import Bucket, assign_backend
 from mmopt_plugin.engine.settings import SettingsReader
 from mmopt_plugin.state.sharding import Shard
 from mmopt_plugin.state.spec import StateSpec
-from mmopt_plugin.state.storage import Packing, conformed
+from mmopt_plugin.state.storage import Packing, convert_state
 
 _TOLERANCE = 0.05  # a few flipped signs or roundings pass; a wrong row, block or factor does not
 _LR = 0.05  # large steps, so that errors show in bf16 too
@@ -67,7 +67,7 @@ def _probe(
         param = torch.zeros(shape, dtype=variant.weight_dtype, device=device)
         param.grad = torch.empty_like(param)
         rule = algorithm.rule(shape, group, {})
-        state = conformed({}, rule.state, param, algorithm.packing, copy=False)
+        state = convert_state({}, rule.state, param, algorithm.packing, copy=False)
         info = ParamInfo(
             param, state, Shard(shape, shape), rule, 1, True, param.new_zeros(2, dtype=torch.float32)
         )
@@ -98,7 +98,7 @@ def _probe(
         bucket.step([info.grad.copy_(grad).data_ptr()], [step], [settings], [_LR])
         skipped.append(info.outcome[0].clone())
     plain = {name: StateSpec(spec.shape) for name, spec in rule.state.items()}
-    results = conformed(state, plain, param, Packing(), copy=False)
+    results = convert_state(state, plain, param, Packing(), copy=False)
     del results["step"]
     moved = (info.param.float() - start.float()).flatten()
     return {"the weights": moved, "bad gradients": torch.stack(skipped), **results}

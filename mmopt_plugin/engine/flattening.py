@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import Literal
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import Algorithm, Group
 
+OnFlatWeights = Literal["unaffected", "like the original", "refused"]
 _CURE = "Use FSDP2 (fully_shard), DDP or ZeroRedundancyOptimizer instead"
 
 
 class Flattening:
     """Refuses flattened weights, unless the optimizer's original takes the same steps on them."""
 
-    def __init__(self, algorithm: Algorithm, name: str, has_original: bool) -> None:
-        self._algorithm, self._name, self._has_original = algorithm, name, has_original
+    def __init__(self, algorithm: Algorithm, name: str, effect: OnFlatWeights) -> None:
+        self._algorithm, self._name, self._effect = algorithm, name, effect
         self._given: set[int] = set()  # the ids of the weights as they were added
         self._had_matrices: list[bool] = []  # for each group, at that time
         self._has_warned = False
@@ -35,14 +37,14 @@ class Flattening:
             cause = "the weights were replaced by flat buffers, as DeepSpeed does"
         else:
             return
-        if not self._has_original or any(
+        if self._effect == "refused" or any(
             group.get(mode) for group in groups for mode in self._algorithm.modes
         ):
             raise RuntimeError(
                 f"{self._name} needs each weight's own shape, but {cause}. It would become another "
                 f"algorithm, with unquantised state. {_CURE}, or take mmopt_plugin.AdamW or Lion."
             )
-        if any(map(self._algorithm.needs_whole_tensors, groups)) and not self._has_warned:
+        if self._effect == "like the original" and not self._has_warned:
             self._has_warned = True
             log.warn(
                 f"{self._name} factors and quantises nothing, because {cause}. Like its original there, it "

@@ -25,13 +25,13 @@ _Page = tuple[torch.device, int]
 
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """For tensors that outlive a step: one made under ``inference_mode`` could not be updated outside it."""
+    """Make tensors that can outlive a step. Those of ``inference_mode`` cannot be updated outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class NonfiniteCounter:
-    """Counts on the device, and fetches the counts without waiting: on a GPU they arrive a little later."""
+    """Counts bad gradients on the device, and fetches the counts without waiting, so a little late."""
 
     def __init__(self, count: int = 0) -> None:
         self._inherited = self._reported = count
@@ -52,7 +52,9 @@ class NonfiniteCounter:
         return self._inherited + sum(int(counts[0].sum()) for counts in self._counts.values())
 
     def in_a_row(self) -> dict[int, int]:
-        """For each weight with a bad gradient in the last step, by its index. Exact once the host has waited.
+        """Count the bad gradients in a row of each weight that had one in the last step, by its index.
+
+        The counts are exact once the host has waited for the device.
 
         A step in which a weight has no gradient neither adds to its count nor ends it.
         """
@@ -66,7 +68,10 @@ class NonfiniteCounter:
         optimizer_name: str,
         names: Mapping[int, str],
     ) -> None:
-        """Without ``outcomes``, the gradients of all the weights that have ``stepped`` were good."""
+        """Add one step's outcomes to the counts, and warn of new bad gradients.
+
+        Without ``outcomes``, the gradients of all the weights that have ``stepped`` were good.
+        """
         self._steps += 1
         if not (outcomes or self._counts):
             return
@@ -128,7 +133,7 @@ class NonfiniteCounter:
 
 @dataclass
 class History:
-    """Its fields outlive a load, and are pickled with the optimizer."""
+    """What an optimizer remembers besides its state. The fields outlive a load, and are pickled."""
 
     nonfinite: NonfiniteCounter = field(default_factory=NonfiniteCounter)
     already_said: set[str] = field(default_factory=set)
@@ -139,13 +144,13 @@ class History:
         self.names: dict[int, str] = {}  # what a message calls each weight, by its index
         self._outcomes: dict[_Page, Tensor] = {}
 
-    def is_news(self, topic: str) -> bool:
+    def is_first_mention(self, topic: str) -> bool:
         is_new = topic not in self.already_said
         self.already_said.add(topic)
         return is_new
 
     def outcome_of(self, index: int, device: torch.device) -> Tensor:
-        """Where a back end reports on that weight."""
+        """Return the tensor in which a back end reports on that weight's step."""
         if (page := (device, index // _PAGE)) not in self._outcomes:
             self._outcomes[page] = torch.zeros(_PAGE, 2, dtype=torch.float32, device=device)
         return self._outcomes[page][index % _PAGE]

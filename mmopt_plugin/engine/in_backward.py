@@ -29,7 +29,7 @@ _attached: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
 
 
 def bucket_bytes(gradient_bytes: int) -> int:
-    """Gradients wait until they fill this much, so the last of them goes beyond it."""
+    """Return the size at which a bucket of gradients is stepped. Its last gradient may go beyond that."""
     return max(int(_BUCKET_SHARE * gradient_bytes), _SMALLEST_BUCKET)
 
 
@@ -45,7 +45,10 @@ def loss_scaler_refusal() -> RuntimeError:
 
 
 class BackwardHooks:
-    """Its optimizer owns it. The weights and it refer back weakly, so dropping the optimizer frees all."""
+    """Collects gradients from autograd's hooks into buckets, and has the engine step them.
+
+    Its optimizer owns it. The weights and it refer back weakly, so dropping the optimizer frees all.
+    """
 
     def __init__(self, optimizer: Any, clip: Clip | None, accumulation_steps: int) -> None:
         self.clip, self._accumulation_steps = clip, accumulation_steps
@@ -72,7 +75,7 @@ class BackwardHooks:
         self.remove = weakref.finalize(self, _remove_hooks, self._hooks)
 
     def end_iteration(self) -> None:
-        """For the optimizer's ``step()``, which goes on to step the gradients that are left."""
+        """Close the iteration in the optimizer's ``step()``, which then steps the gradients that are left."""
         if self._taken:
             raise refusal(
                 "two optimizers hold the same weight, and the newer one has used and freed its gradient. "
@@ -109,7 +112,7 @@ class BackwardHooks:
             self.clip.finish(self._optimizer)
 
     def discard_gradients(self) -> None:
-        """For the optimizer's ``zero_grad()``. A whole backward pass cannot be taken back, and stays."""
+        """Forget an accumulation or a broken pass in ``zero_grad()``. A whole pass cannot be taken back."""
         self._micro_batches.clear()
         if self._end_of_backward:  # the pass began and never ended
             self._abandon_iteration()
@@ -220,7 +223,10 @@ class BackwardHooks:
 
     @contextlib.contextmanager
     def _joining_streams(self) -> Iterator[None]:
-        """Gradients may come from other streams, as FSDP2's do. Only the device waits, never the host."""
+        """Make the step and the streams of its gradients wait for each other.
+
+        Gradients may come from other streams, as FSDP2's do. Only the device waits, never the host.
+        """
         current = {device: torch.cuda.current_stream(device) for device in {s.device for s in self._streams}}
         others = [(stream, current[stream.device]) for stream in self._streams - set(current.values())]
         self._streams = set(current.values())  # the next bucket continues this one's sums
@@ -254,7 +260,7 @@ class BackwardHooks:
         ]
 
     def _say_once(self, message: str, say: Callable[[str], None] = log.logger.warning) -> None:
-        if self._optimizer._engine.history.is_news(message):
+        if self._optimizer._engine.history.is_first_mention(message):
             say(message)
 
 

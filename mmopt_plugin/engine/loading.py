@@ -11,13 +11,14 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, State, describe_parameter
+from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.engine.exporting import unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.engine.validation import checked, count, size
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import FORMAT_VERSION, StateSpec, scale_key
-from mmopt_plugin.state.storage import conformed, scale_state
+from mmopt_plugin.state.storage import convert_state
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
 _LARGEST_CODE = 127
@@ -25,9 +26,13 @@ _OF_THESE_WEIGHTS = ("param_names", "param_roles")  # lists with an item for eac
 
 
 def read(
-    algorithm: Algorithm, groups: Sequence[Group], saved: Any, respell: Callable[[Group], dict[str, Any]]
+    algorithm: Algorithm,
+    conversion: Conversion,
+    groups: Sequence[Group],
+    saved: Any,
+    respell: Callable[..., Any],
 ) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-    """The groups to hand to torch, and each parameter's state, sharing nothing with ``saved``."""
+    """Return the groups to hand to torch, and each weight's state, sharing nothing with ``saved``."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError("it is not an optimizer's state dict, which has 'state' and 'param_groups'")
     saved_groups = [{key: unguarded(value) for key, value in old.items()} for old in saved["param_groups"]]
@@ -35,20 +40,24 @@ def read(
     if mismatch := layout_mismatch(saved["param_groups"], groups):
         raise ValueError(mismatch)
     merged, states, index = [], {}, 0
-    saved_states, guests = _sorted_out(saved)
+    saved_states, others = _split_state(saved)
     state_keys = foreign.keys_of(list(saved_states.values()))
     for group, old in zip(groups, saved["param_groups"], strict=True):
         old_states = [saved_states[key] for key in old["params"]]
-        merged.append(_merged_group(algorithm, group, respell(_settings(algorithm, old, state_keys))))
+        merged.append(
+            _merged_group(algorithm, group, respell(_settings(algorithm, conversion, old, state_keys)))
+        )
         for position, (param, state) in enumerate(zip(group["params"], old_states, strict=True)):
             name = describe_parameter(group, position, index + position)
             try:
                 if state and "format_version" not in old:
-                    state = _cleaned(_imported(algorithm, state), name)
+                    state = _cleaned(_imported(conversion, state), name)
                     if state.keys() & algorithm.own_keys:
                         state.setdefault("step", old.get("step", 0))
                 if state:
-                    states[param] = _loaded_state(algorithm, state, param, merged[-1], old)
+                    states[param] = _loaded_state(algorithm, state, param, merged[-1])
+                if "step" in state:
+                    conversion.adapt(states[param], merged[-1], old)
             except KeyError as error:
                 raise ValueError(f"{name}: its state lacks {error}") from error
             except ValueError as error:
@@ -59,11 +68,11 @@ def read(
             "This checkpoint's version of torch saves Adam and AdamW alike, and it is read as AdamW's. "
             "If Adam saved it, its weight_decay now shrinks the weights instead of adding to the gradient."
         )
-    return merged, {**states, **copy.deepcopy(guests)}
+    return merged, {**states, **copy.deepcopy(others)}
 
 
-def _sorted_out(saved: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """The parameters' states, and what other code keeps in ``optimizer.state`` under keys of its own."""
+def _split_state(saved: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Part the weights' states from what other code keeps in ``optimizer.state`` under its own keys."""
     rest, listed = dict(saved["state"]), [key for old in saved["param_groups"] for key in old["params"]]
     # dcp.load fills tensors in place, but puts plain values such as `step` under the key's text.
     of_params = {
@@ -75,7 +84,7 @@ def _sorted_out(saved: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any
 
 
 def layout_mismatch(saved_groups: Sequence[Group], groups: Sequence[Group]) -> str | None:
-    """If a checkpoint's groups are not the optimizer's: how they differ, the likely cause and the cure."""
+    """Say how a checkpoint's groups differ from the optimizer's, if they do, and the likely cure."""
     saved, sizes = ([len(group["params"]) for group in each] for each in (saved_groups, groups))
     if saved == sizes:
         return None
@@ -93,7 +102,9 @@ def layout_mismatch(saved_groups: Sequence[Group], groups: Sequence[Group]) -> s
     )
 
 
-def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[str, Any]:
+def _settings(
+    algorithm: Algorithm, conversion: Conversion, old: Group, state_keys: set[str]
+) -> dict[str, Any]:
     is_ours = "format_version" in old
     if is_ours and old["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
@@ -103,10 +114,12 @@ def _settings(algorithm: Algorithm, old: Group, state_keys: set[str]) -> dict[st
     if is_ours or isinstance(old.get("algorithm"), str):  # export_state_dict names it too
         name = str(old.get("algorithm")).partition("+")[0]
     else:
-        name = algorithm.name if algorithm.is_original(old, state_keys) else foreign.identify(old, state_keys)
+        name = (
+            algorithm.name if conversion.is_original(old, state_keys) else foreign.identify(old, state_keys)
+        )
     if name != algorithm.name:
         raise ValueError(f"it is the state of another algorithm: {name}, not {algorithm.name}")
-    old = old if is_ours else algorithm.import_group(foreign.plain_group(old))
+    old = old if is_ours else conversion.import_group(foreign.plain_group(old))
     unsaved = [key for key, value in old.items() if isinstance(value, dict) and not value]
     return {key: old[key] for key in old if key not in (*_FROM_CONSTRUCTOR, *algorithm.modes, *unsaved)}
 
@@ -120,10 +133,13 @@ def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[s
     return merged
 
 
-def _imported(algorithm: Algorithm, state: State) -> dict[str, Any]:
-    """Decoding multiplies and joins the saved tensors, and fails in torch's words if they don't agree."""
+def _imported(conversion: Conversion, state: State) -> dict[str, Any]:
+    """Convert an original's state to our layout.
+
+    Decoding multiplies and joins the saved tensors, and fails in torch's words if they don't agree.
+    """
     try:
-        return algorithm.import_state(foreign.plain_state(state))
+        return conversion.import_state(foreign.plain_state(state))
     except torch.cuda.OutOfMemoryError:
         raise
     except (AttributeError, IndexError, RuntimeError, TypeError) as error:
@@ -131,7 +147,10 @@ def _imported(algorithm: Algorithm, state: State) -> dict[str, Any]:
 
 
 def _cleaned(state: dict[str, Any], name: str) -> dict[str, Any]:
-    """The originals let NaN into their state, where it would stop those weights for good."""
+    """Replace non-finite values in an original's state by 0.
+
+    The originals let NaN into their state, where it would stop those weights for good.
+    """
     for key, value in state.items():
         if isinstance(value, Tensor) and not local(value).isfinite().all():
             log.warn(f"The saved {key!r} of {name} has non-finite values. They restart at 0.")
@@ -139,13 +158,11 @@ def _cleaned(state: dict[str, Any], name: str) -> dict[str, Any]:
     return state
 
 
-def _loaded_state(
-    algorithm: Algorithm, state: State, param: Tensor, group: Group, old: Group
-) -> dict[str, Any]:
+def _loaded_state(algorithm: Algorithm, state: State, param: Tensor, group: Group) -> dict[str, Any]:
     others = {key: _copied(value, param) for key, value in state.items() if key not in algorithm.own_keys}
     if len(others) == len(state):  # a wrapper's keys, on a parameter that has not stepped
         return others
-    specs = algorithm.rule(tuple(param.shape), algorithm.settings_of(param, group, state), state).state
+    specs = algorithm.rule(tuple(param.shape), algorithm.for_weight(param, group, state, None), state).state
     required = {"step", *(name for name, spec in specs.items() if not spec.optional)}
     if missing := required - state.keys():
         raise ValueError(f"its state lacks {sorted(missing)}")
@@ -155,22 +172,18 @@ def _loaded_state(
         if key in state:
             check(key, foreign.plain_number(state[key]))
     present = {name: spec for name, spec in specs.items() if name in state}
-    own = conformed(state, present, param, algorithm.packing, copy=True)
-    if "format_version" in old and (name := _lost_its_scales(state, present)):
+    own = convert_state(state, present, param, algorithm.packing, copy=True)
+    if name := _lost_its_scales(state, present):
         raise ValueError(
             f"its state {name!r} holds 8-bit codes without their scales, as when dcp.load fills 32-bit "
             "state. Load the distributed checkpoint with the number of bits that it was saved with, and pass "
             "that optimizer's state_dict() to this one"
         )
-    if algorithm.saved_modes(old).get("bias_correction"):
-        # An export holds corrected statistics, and so must a run that goes on without the correction.
-        power = bool(group.get("bias_correction")) - ("format_version" in old)
-        scale_state(own, algorithm.bias_corrections(group, own["step"]), power=power)
     return {**own, **others}
 
 
 def _lost_its_scales(state: State, specs: Mapping[str, StateSpec]) -> str | None:
-    """The name of a tensor that was read as numbers, but is all whole ones up to the largest 8-bit code."""
+    """Name a tensor that was read as numbers, but holds only whole ones up to the largest 8-bit code."""
     for name in specs:
         values = local(state[name])
         is_plain_matrix = scale_key(name) not in state and values.dim() > 1 and values.numel() > 1

@@ -15,7 +15,7 @@ _PER_PARAMETER = ("params", "param_names")
 
 
 def matched_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
-    """The saved groups, each with its parameters in the optimizer's order. Differing names raise."""
+    """Return the saved groups, each with its weights in the optimizer's order. Differing names raise."""
     if len(saved_groups) != len(groups):
         return list(saved_groups)
     numbers = {
@@ -61,12 +61,17 @@ def describe_difference(saved: list[Any], wanted: list[Any], label: Callable[[An
     )
 
 
+def bare_name(name: str) -> str:
+    """Return a weight's name without the parts that wrappers put into it."""
+    return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+
+
 def _labels(names: Iterable[str]) -> dict[tuple[str, int], int]:
-    """The position of each name. Two models in one optimizer may repeat a name, so repeats are counted."""
+    """Return each name's position. Two models in one optimizer may repeat a name, so repeats are counted."""
     seen: Counter[str] = Counter()
     positions = {}
     for position, name in enumerate(names):
-        bare = ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+        bare = bare_name(name)
         positions[bare, seen[bare]] = position
         seen[bare] += 1
     return positions

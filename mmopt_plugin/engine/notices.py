@@ -1,4 +1,4 @@
-"""What a user is told about slower paths and changed modes."""
+"""What a user is told about slower paths and shared random bits."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.backends.param_info import ParamInfo
-from mmopt_plugin.engine import validation
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State
+from mmopt_plugin.engine.algorithm import Group
 from mmopt_plugin.engine.history import History
 
 _lone_parameters: dict[int, weakref.ref[Tensor]] = {}  # by seed
@@ -21,13 +20,13 @@ _told_of_lone_parameters: set[str] = set()
 def announce_slower_paths(
     name: str, infos: Mapping[str, ParamInfo], groups: Sequence[Group], history: History
 ) -> None:
-    """``infos`` go by the words that describe their parameters."""
+    """Log once for each reason which weights take the reference path. ``infos`` go by description."""
     by_reason = defaultdict(list)
     for description, info in infos.items():
         if info.fallback_reason:
             by_reason[info.fallback_reason].append(description)
     for reason, (which, *others) in by_reason.items():
-        if history.is_news(reason):
+        if history.is_first_mention(reason):
             size = sum(infos[description].param.numel() for description in by_reason[reason])
             share = size / sum(param.numel() for group in groups for param in group["params"])
             which += f" and {len(others)} more, {100 * share:.3g}% of its weights," if others else ""
@@ -41,36 +40,11 @@ def announce_slower_paths(
                 log.logger.warning(message)
 
 
-def announce_new_modes(
-    algorithm: Algorithm,
-    name: str,
-    groups: Sequence[Group],
-    states: Mapping[Tensor, State],
-    before: Sequence[Group],
-    after: Sequence[Group],
-) -> None:
-    """For a run that is loaded or exported into an optimizer with other modes."""
-    changes: dict[str, str] = {}
-    for group, old, new in zip(groups, before, after, strict=True):
-        step = max((states.get(param, {}).get("step", 0) for param in group["params"]), default=0)
-        for mode in algorithm.modes:
-            if step and mode not in changes and (is_on := bool(new.get(mode))) != bool(old.get(mode)):
-                value = new.get(mode, False if algorithm.checks[mode] is validation.flag else None)
-                changes[mode] = (
-                    f"The run had {mode} {'off' if is_on else 'on'}, and continues with {mode}={value}"
-                )
-                if is_on and (step_size_factor := algorithm.modes[mode]):
-                    factor = step_size_factor(group, step)
-                    changes[mode] += (
-                        f": after {step:,} steps, that changes the step size of matrices by a factor of "
-                        f"{factor:.3g}. Divide the lr by that to keep it"
-                    )
-    if changes:
-        log.warn(f"{name}: {'. '.join(changes.values())}.")
-
-
 def notice_lone_parameter(name: str, info: ParamInfo, seed: int) -> None:
-    """With an optimizer each, all parameters have the index 0, and so the same random bits."""
+    """Warn if several optimizers of one weight each round with the same random bits.
+
+    With an optimizer each, all parameters have the index 0, and so the same random bits.
+    """
     rounds_weights = info.stochastic_rounding and info.param.element_size() == 2
     is_random = rounds_weights or any(code and code.stochastic for code in info.rule.codes)
     if not is_random or not info.param.numel() or name in _told_of_lone_parameters:

@@ -44,7 +44,7 @@ class SettingsReader:
         self._last_values: list[Any] = []
 
     def read_all(self, groups: Sequence[Group]) -> tuple[list[Settings], list[Any]]:
-        """Each group's settings and lr. Usually nothing has changed since the last step but the lr."""
+        """Return each group's settings and lr. Usually nothing has changed since the last step but the lr."""
         sizes = list(map(len, groups))
         with suppress(KeyError, RuntimeError, ValueError):  # a setting is gone, or has become an array
             if sizes == self._last_sizes and self._look_up(groups) == self._last_values:
@@ -94,7 +94,10 @@ class SettingsReader:
 
 
 def _learning_rate(group: Group) -> float | Tensor:
-    """A tensor on a GPU stays one: reading it would make the host wait."""
+    """Return the group's checked lr.
+
+    A tensor on a GPU stays one: reading it would make the host wait.
+    """
     lr = group.get("lr")
     if type(lr) is not float:
         if isinstance(lr, Tensor) and lr.device.type != "cpu" and lr.numel() == 1:

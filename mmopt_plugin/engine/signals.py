@@ -8,7 +8,7 @@ from typing import Any
 
 
 class HeldSignals:
-    """A context. Python's handlers for signals that arrive inside it run on the way out."""
+    """Holds back the signals that arrive within this context, and runs their handlers on the way out."""
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}

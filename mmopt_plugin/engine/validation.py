@@ -57,7 +57,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def only(accepted: Any, because: str) -> Check:
-    """For an argument of another project's class, whose other values we cannot honour."""
+    """Make a check that accepts one value, for another project's argument that we cannot honour."""
 
     def check(name: str, value: Any) -> Any:
         if value != accepted:
@@ -90,5 +90,5 @@ def tuple_of(length: int, check_item: Check) -> Check:
 
 
 def checked(settings: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
-    """The settings that have a check. Groups may carry other keys, as they may in torch."""
+    """Check and return the settings that have a check. Groups may carry other keys, as in torch."""
     return {name: check(name, settings[name]) for name, check in checks.items() if name in settings}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
-from mmopt_plugin.engine import exporting, loading, notices, state_size, validation
-from mmopt_plugin.engine.algorithm import Algorithm, Group
+from mmopt_plugin.engine import exporting, loading, validation
+from mmopt_plugin.engine.algorithm import Algorithm, Group, has_mode
+from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.engine.engine import Engine
-from mmopt_plugin.engine.flattening import Flattening
+from mmopt_plugin.engine.flattening import Flattening, OnFlatWeights
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
+from mmopt_plugin.engine.state_size import nbytes, trained_rules
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.state.spec import FORMAT_VERSION
 
@@ -29,16 +32,21 @@ _PICKLED = {
 
 
 def arguments(scope: Mapping[str, Any], *but: str) -> dict[str, Any]:
-    """A constructor's ``locals()`` as group defaults, so that no class lists its arguments twice."""
+    """Turn a constructor's ``locals()`` into group defaults, so that no class lists its arguments twice."""
     return {name: value for name, value in scope.items() if name not in ("self", "params", "__class__", *but)}
 
 
 class FusedOptimizer(Optimizer):
-    """A subclass names its ``_algorithm``, and passes its arguments on as the groups' defaults."""
+    """The base of all our optimizers, which hands their steps and checkpoints to an engine.
+
+    A subclass names its ``_algorithm``, and passes its arguments on as the groups' defaults.
+    """
 
     _algorithm: ClassVar[Algorithm]
     _backward_hooks: BackwardHooks | None = None
-    _has_original: ClassVar[bool] = True  # a class of someone else's that takes the same steps
+    _conversion: ClassVar[Conversion] = Conversion()
+    _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"
+    _size_advice: ClassVar[str] = "Vectors, and tensors below min_8bit_size, stay in 32 bits."
     _sized_elements = 0  # of all weights, when the state's size was last looked at
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
@@ -58,6 +66,14 @@ class FusedOptimizer(Optimizer):
             raise ValueError("either all parameter groups have names, or none")
         self._engine.flattening.check(self.param_groups)
         self._after_adding_groups()
+
+    @classmethod
+    def _see_model(cls, model: torch.nn.Module, settings: Mapping[Tensor, dict[str, Any]]) -> str:
+        """Add to each weight's settings what only the model can tell, and return a text for the log.
+
+        Our constructors call this before they form the groups.
+        """
+        return ""
 
     @property
     def nonfinite_count(self) -> int:
@@ -120,7 +136,11 @@ class FusedOptimizer(Optimizer):
         if param.grad is not None:
             self._engine.step_some([param], self.param_groups, self.state)
         self._opt_called = True  # or torch's schedulers would warn that no step was taken
-        if group is not None and group is not current and self._engine.history.is_news("another group"):
+        if (
+            group is not None
+            and group is not current
+            and self._engine.history.is_first_mention("another group")
+        ):
             log.logger.warning(
                 f"{type(self).__name__}.step_parameter was given a group other than the parameter's own in "
                 "param_groups, as happens after load_state_dict and in OneTrainer. "
@@ -128,7 +148,7 @@ class FusedOptimizer(Optimizer):
             )
 
     def step_param(self, param: Tensor, group: Group | None = None) -> None:
-        """``step_parameter`` under kohya's name."""
+        """Do what ``step_parameter`` does, under kohya's name for it."""
         self.step_parameter(param, group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,7 +163,7 @@ class FusedOptimizer(Optimizer):
             # A distributed checkpoint must have every entry that this has, and in its flattened form this
             # must have every key of the live group. An empty dict is a key that makes no entry.
             group.update({key: {} for key in self._algorithm.unsaved_keys if key in group})
-        exporting.guard(self._algorithm, self.param_groups, saved.get("param_groups", ()))
+        self._guard(self.param_groups, saved)
         return saved
 
     def export_state_dict(self) -> dict[str, Any]:
@@ -153,7 +173,9 @@ class FusedOptimizer(Optimizer):
         """
         try:
             with outside_inference_mode():
-                exported = exporting.exported(self._algorithm, self.param_groups, self.state_dict())
+                exported = exporting.exported(
+                    self._algorithm, self._conversion, self.param_groups, self.state_dict()
+                )
         except ValueError as error:
             raise ValueError(f"{type(self).__name__} cannot export its state: {error}.") from error
         self._announce_new_modes(self.param_groups, [{}] * len(self.param_groups))
@@ -167,7 +189,9 @@ class FusedOptimizer(Optimizer):
         def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             try:
                 with outside_inference_mode():
-                    groups, converted = loading.read(self._algorithm, self.param_groups, saved, self._respell)
+                    groups, converted = loading.read(
+                        self._algorithm, self._conversion, self.param_groups, saved, self._respell
+                    )
             except ValueError as error:
                 raise ConfigError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
             states.update(converted)
@@ -180,7 +204,7 @@ class FusedOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
         ):
             super().load_state_dict(dict(state_dict))
-        self._announce_new_modes(list(map(self._algorithm.saved_modes, saved_groups)), self.param_groups)
+        self._announce_new_modes(saved_groups, self.param_groups)
         self._after_loading()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -188,7 +212,7 @@ class FusedOptimizer(Optimizer):
         return {**super().__getstate__(), **{key: getattr(history, name) for key, name in _PICKLED.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """For a pickle, and for the end of torch's ``load_state_dict``."""
+        """Restore the optimizer and start a new engine, after unpickling and after torch's load."""
         pickled = {name: state[key] for key, name in _PICKLED.items() if key in state}
         history = self._history() if hasattr(self, "_engine") and not pickled else History(**pickled)
         super().__setstate__({key: value for key, value in state.items() if key not in _PICKLED})
@@ -200,15 +224,18 @@ class FusedOptimizer(Optimizer):
         if hasattr(self, "_engine"):  # a load keeps the weights, flattened or not
             flattening = self._engine.flattening
         else:
-            flattening = Flattening(self._algorithm, name, self._has_original)
+            flattening = Flattening(self._algorithm, name, self._on_flat_weights)
             for group in getattr(self, "param_groups", ()):
                 flattening.add(group)
         self._engine = Engine(self._algorithm, name, history, flattening)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If so, a GradScaler sets ``found_inf`` and calls ``step()``, which can then say what is wrong."""
+        """Have a GradScaler call ``step()`` while we step in backward, so that it can be refused there."""
         return self._backward_hooks is not None
+
+    def _guard(self, groups: Sequence[Group], saved: dict[str, Any]) -> None:
+        exporting.guard(self._algorithm, self._conversion, groups, saved.get("param_groups", ()))
 
     def _history(self) -> History:
         return self._engine.current_history()
@@ -219,37 +246,59 @@ class FusedOptimizer(Optimizer):
         return {**validation.checked(settings, self._algorithm.all_checks), **ours}
 
     def _respell(self, settings: Group) -> dict[str, Any]:
-        """A copy of a group's settings, under the names that this class uses."""
+        """Return a copy of a group's settings, under the names that this class uses."""
         return dict(settings)
 
     def _announce_new_modes(self, before: Sequence[Group], after: Sequence[Group]) -> None:
-        notices.announce_new_modes(
-            self._algorithm, type(self).__name__, self.param_groups, self.state, before, after
-        )
+        """Warn if a run that has stepped is loaded or exported into an optimizer with other modes."""
+        changes = {}
+        for group, old, new in zip(self.param_groups, before, after, strict=True):
+            step = max((self.state.get(param, {}).get("step", 0) for param in group["params"]), default=0)
+            for mode in self._algorithm.modes:
+                if step and has_mode(old, mode) != has_mode(new, mode):
+                    changes[mode] = self._describe_new_mode(mode, new, step)
+        if changes:
+            log.warn(f"{type(self).__name__}: {'. '.join(changes.values())}.")
+
+    def _describe_new_mode(self, mode: str, group: Group, step: int) -> str:
+        value = group.get(mode, False if self._algorithm.checks[mode] is validation.flag else None)
+        return f"The run had {mode} {'off' if value else 'on'}, and continues with {mode}={value}"
 
     def _after_adding_groups(self) -> None:
-        said = self._engine.history.already_said
-        elements = sum(param.numel() for group in self.param_groups for param in group["params"])
+        """Warn once if the state is larger than AdamW's, or than half of that where it is quantised."""
+        said, groups = self._engine.history.already_said, self.param_groups
+        elements = sum(param.numel() for group in groups for param in group["params"])
         if "state size" in said or elements < 1.01 * self._sized_elements:  # groups may come one by one
             return
         self._sized_elements = elements
-        if surprise := state_size.surprise(
-            self._algorithm, type(self).__name__, self.param_groups, self.state
-        ):
+        share = 0.5 if all(map(self._algorithm.is_quantised, groups)) else 1.0
+        total, adamw, excess = 0, 0, Counter[Any]()
+        for param, _, rule in trained_rules(self._algorithm, groups, self.state):
+            ours, theirs = nbytes(rule, param), 2 * max(param.element_size(), 4) * param.numel()
+            total, adamw = total + ours, adamw + theirs
+            excess[tuple(param.shape)] += ours - int(share * theirs)
+        if total > share * adamw:
             said.add("state size")
-            (log.warn if surprise.exceeds_adamw else log.logger.warning)(surprise.message)
+            (log.warn if total > adamw else log.logger.warning)(
+                f"{type(self).__name__} needs {total:,} bytes of state for these weights, more than "
+                f"{'half of ' * (total <= adamw)}AdamW's {adamw:,}. The main cause is tensors such as "
+                f"{excess.most_common(1)[0][0]}. {self._size_advice}"
+            )
 
     def _after_loading(self) -> None:
         pass
 
 
 def engine_of(optimizer: Optimizer) -> Engine | None:
-    """None for other people's optimizers."""
+    """Return the engine of one of our optimizers, and None for other people's."""
     return optimizer._engine if isinstance(optimizer, FusedOptimizer) else None
 
 
 def _plain(value: Any) -> Any:
-    """Schedulers may put NumPy scalars in a group, which ``weights_only=True`` would refuse."""
+    """Return a group's value with NumPy's numbers as Python's.
+
+    Schedulers may put NumPy scalars in a group, which ``weights_only=True`` would refuse.
+    """
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     return value.item() if isinstance(value, np.generic) else value

@@ -11,29 +11,20 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin import log
+from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.came import came, check_eps, layout_of, stored_layout
 from mmopt_plugin.engine.algorithm import Group
 from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
-from mmopt_plugin.optimizers.docstrings import documented
 
-_ARGUMENTS = dict(
-    eps="``(ε1, ε2)``.",
-    clip_threshold="the largest RMS of ``u``.",
-    betas="``(β1, β2, β3)``.",
-    min_8bit_size="factored tensors with more elements than this are quantised.",
-    factoring='``"matrix"`` (Sana) factors 2-D weights and 1×1 convolutions. ``"trailing"`` (PixArt, '
-    'came-pytorch) factors the last two dimensions of every tensor that has two. ``"rows"`` factors each '
-    "such tensor as dimension 0 by the rest.",
-    bias_correction="divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits CAME.",
-    cautious="move only the elements whose momentum agrees in sign with their gradient, and those further.",
-    step_limit="no element moves by more than this many times the lr in one step, decay aside. Under "
-    "None, elements whose gradients are steady can move by hundreds of times the lr.",
-)
 _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 
 
 class _CAME(FusedOptimizer):
-    _algorithm = came(bits=32)
+    _algorithm, _conversion = came(bits=32), originals.CAME
+    _size_advice = (
+        "factoring='rows' keeps the least for convolutions, and ams_bound costs 4 bytes per parameter. "
+        "Vectors, thin matrices and tensors up to min_8bit_size save little."
+    )
 
     def _respell(self, settings: Group) -> dict[str, Any]:
         respelt = dict(settings)
@@ -52,7 +43,7 @@ class _CAME(FusedOptimizer):
                 p for p in group["params"] if p.dim() > 2 and p.requires_grad
             ]
         for factoring, params in convolutions.items():
-            if params and self._engine.history.is_news(f"factoring={factoring}"):
+            if params and self._engine.history.is_first_mention(f"factoring={factoring}"):
                 others = "; ".join(f"{k!r} is {whose}" for k, whose in _WHOSE_RULE.items() if k != factoring)
                 what = (
                     f"is {_WHOSE_RULE[factoring]} rule"
@@ -65,6 +56,16 @@ class _CAME(FusedOptimizer):
                     f"train {len(params)} of these tensors differently, such as {tuple(params[0].shape)}.",
                 )
 
+    def _describe_new_mode(self, mode: str, group: Group, step: int) -> str:
+        text = super()._describe_new_mode(mode, group, step)
+        if mode == "bias_correction" and group.get(mode):
+            c1, _, c3 = (1 - beta ** (step + 1) for beta in group["betas"])
+            text += (
+                f": after {step:,} steps, that changes the step size of matrices by a factor of "
+                f"{c3**0.5 / c1:.3g}. Divide the lr by that to keep it"
+            )
+        return text
+
     def _after_loading(self) -> None:
         self._sized_elements = 0
         self._after_adding_groups()  # the checkpoint's factoring has replaced the constructor's
@@ -75,14 +76,15 @@ class _CAME(FusedOptimizer):
             for param in group["params"]
             if param in self.state
         )
-        if differing and self._engine.history.is_news("stored factoring"):  # accelerate loads it again
+        if differing and self._engine.history.is_first_mention(
+            "stored factoring"
+        ):  # accelerate loads it again
             log.logger.warning(
                 f"{type(self).__name__}: {differing} parameters were saved under another factoring rule, and "
                 "continue as they were stored."
             )
 
 
-@documented("lr=1e-4", **_ARGUMENTS)
 class CAMEWrapper(_CAME):
     """CAME with Sana's and PixArt's signature: Adafactor's statistics, and momentum weighted by confidence.
 
@@ -96,6 +98,37 @@ class CAMEWrapper(_CAME):
 
     Other tensors keep a full second moment ``v``, with ``u = g / sqrt(v)``, and step by ``lr · m``. A
     matrix's first step is about 11·lr, so CAME needs a warm-up.
+
+    Args:
+        params: parameters, or dicts that define groups.
+        lr: the learning rate, as a number or a tensor.
+        eps: ``(ε1, ε2)``.
+        clip_threshold: the largest RMS of ``u``.
+        betas: ``(β1, β2, β3)``.
+        weight_decay: decoupled decay, ``λ``.
+        factoring: ``"matrix"`` (Sana) factors 2-D weights and 1×1 convolutions. ``"trailing"`` (PixArt,
+            came-pytorch) factors the last two dimensions of every tensor that has two. ``"rows"``
+            factors each such tensor as dimension 0 by the rest.
+        bias_correction: divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits
+            CAME.
+        cautious: move only the elements whose momentum agrees in sign with their gradient, and those
+            further.
+        step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
+            None, elements whose gradients are steady can move by hundreds of times the lr.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import CAMEWrapper
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = CAMEWrapper([weight], lr=1e-4)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
     """
 
     def __init__(
@@ -118,9 +151,42 @@ class CAMEWrapper(_CAME):
         super().__init__(params, arguments(locals()))
 
 
-@documented("lr=1e-4", **_ARGUMENTS)
 class CAME8BitWrapper(_CAME):
-    """:class:`CAMEWrapper` with the momentum of large factored tensors in 8 bits: 1 byte per parameter."""
+    """:class:`CAMEWrapper` with the momentum of large factored tensors in 8 bits: 1 byte per parameter.
+
+    Args:
+        params: parameters, or dicts that define groups.
+        lr: the learning rate, as a number or a tensor.
+        eps: ``(ε1, ε2)``.
+        clip_threshold: the largest RMS of ``u``.
+        betas: ``(β1, β2, β3)``.
+        weight_decay: decoupled decay, ``λ``.
+        block_size: at most this many consecutive elements of a row share one scale.
+        min_8bit_size: factored tensors with more elements than this are quantised.
+        factoring: ``"matrix"`` (Sana) factors 2-D weights and 1×1 convolutions. ``"trailing"`` (PixArt,
+            came-pytorch) factors the last two dimensions of every tensor that has two. ``"rows"``
+            factors each such tensor as dimension 0 by the rest.
+        bias_correction: divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits
+            CAME.
+        cautious: move only the elements whose momentum agrees in sign with their gradient, and those
+            further.
+        step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
+            None, elements whose gradients are steady can move by hundreds of times the lr.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import CAME8BitWrapper
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = CAME8BitWrapper([weight], lr=1e-4)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
+    """
 
     _algorithm = came(bits=8)
 
@@ -146,17 +212,46 @@ class CAME8BitWrapper(_CAME):
         super().__init__(params, arguments(locals()))
 
 
-@documented(
-    "lr=1e-4",
-    **{**_ARGUMENTS, "eps": "``(eps1, eps2)`` in came-pytorch's spelling. It replaces both."},
-    eps1="``ε1``.",
-    eps2="``ε2``.",
-    weight_decouple="if False, ``g + λ·p`` is the gradient and the weights are not shrunk.",
-    fixed_decay="shrink by ``1 − λ``, whatever the learning rate (unless it is 0).",
-    ams_bound="divide by the root of the second moment's running maximum. Costs 4 bytes per parameter.",
-)
 class CAME(_CAME):
-    """:class:`CAMEWrapper`'s algorithm with pytorch_optimizer's signature, and trailing factoring."""
+    """:class:`CAMEWrapper`'s algorithm with pytorch_optimizer's signature, and trailing factoring.
+
+    Args:
+        params: parameters, or dicts that define groups.
+        lr: the learning rate, as a number or a tensor.
+        betas: ``(β1, β2, β3)``.
+        weight_decay: decoupled decay, ``λ``.
+        weight_decouple: if False, ``g + λ·p`` is the gradient and the weights are not shrunk.
+        fixed_decay: shrink by ``1 − λ``, whatever the learning rate (unless it is 0).
+        clip_threshold: the largest RMS of ``u``.
+        ams_bound: divide by the root of the second moment's running maximum. Costs 4 bytes per
+            parameter.
+        eps1: ``ε1``.
+        eps2: ``ε2``.
+        eps: ``(eps1, eps2)`` in came-pytorch's spelling. It replaces both.
+        factoring: ``"matrix"`` (Sana) factors 2-D weights and 1×1 convolutions. ``"trailing"`` (PixArt,
+            came-pytorch) factors the last two dimensions of every tensor that has two. ``"rows"``
+            factors each such tensor as dimension 0 by the rest.
+        bias_correction: divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits
+            CAME.
+        cautious: move only the elements whose momentum agrees in sign with their gradient, and those
+            further.
+        step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
+            None, elements whose gradients are steady can move by hundreds of times the lr.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import CAME
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = CAME([weight], lr=1e-4)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
+    """
 
     def __init__(
         self,
@@ -185,12 +280,6 @@ class CAME(_CAME):
         super().__init__(params, arguments(locals(), "eps"))
 
 
-@documented(
-    "lr=1e-3",
-    **_ARGUMENTS,
-    optim_bits="4, 8 or 32, for the momentum of large factored tensors.",
-    block_size="at most this many consecutive elements of a row share one scale; in 4 bits, 128 at most.",
-)
 class CautiousCAME(_CAME):
     """CAME with bias correction and a cautious mask, in 1 byte per parameter. It takes AdamW's lr.
 
@@ -203,10 +292,45 @@ class CautiousCAME(_CAME):
         p ← p·(1 − lr·λ) − lr · clamp(d · k / s, ±step_limit)
 
     The mask is from Liang et al. 2024, *Cautious Optimizers* (arXiv 2411.16085).
+
+    Args:
+        params: parameters, or dicts that define groups.
+        lr: the learning rate, as a number or a tensor.
+        betas: ``(β1, β2, β3)``.
+        eps: ``(ε1, ε2)``.
+        weight_decay: decoupled decay, ``λ``.
+        clip_threshold: the largest RMS of ``u``.
+        optim_bits: 4, 8 or 32, for the momentum of large factored tensors.
+        block_size: at most this many consecutive elements of a row share one scale; in 4 bits, 128 at
+            most.
+        min_8bit_size: factored tensors with more elements than this are quantised.
+        factoring: ``"matrix"`` (Sana) factors 2-D weights and 1×1 convolutions. ``"trailing"`` (PixArt,
+            came-pytorch) factors the last two dimensions of every tensor that has two. ``"rows"``
+            factors each such tensor as dimension 0 by the rest.
+        bias_correction: divide each running mean by ``1 − β^t``, as Adam does. AdamW's lr then suits
+            CAME.
+        cautious: move only the elements whose momentum agrees in sign with their gradient, and those
+            further.
+        step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
+            None, elements whose gradients are steady can move by hundreds of times the lr.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import CautiousCAME
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = CautiousCAME([weight], lr=1e-3)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
     """
 
     _algorithm = came(bits=None)
-    _has_original = False
+    _on_flat_weights = "refused"
 
     def __init__(
         self,

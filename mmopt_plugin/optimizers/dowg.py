@@ -8,22 +8,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.dowg import dowg
 from mmopt_plugin.engine.history import History
 from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
-from mmopt_plugin.optimizers.docstrings import documented
 
 _REMEMBERED_STEPS = 1000
-_ARGUMENTS = dict(
-    r_epsilon="the least ``r``, and so the length of the first step.",
-    clip="the limit on each element of the gradient, or None.",
-    lr="multiplies ``η``, for schedules.",
-    weight_decay="``λ``.",
-    eps="``1e-6`` reproduces the original, which then stalls on small gradients.",
-)
 
 
 class _DoWG(FusedOptimizer):
+    _conversion = originals.DOWG
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults, History(step_sizes=deque(maxlen=_REMEMBERED_STEPS)))
 
@@ -42,7 +37,6 @@ class _DoWG(FusedOptimizer):
         self._history().step_sizes = deque(maxlen=_REMEMBERED_STEPS)
 
 
-@documented("r_epsilon=1e-3", **_ARGUMENTS)
 class DoWG(_DoWG):
     """Gradient descent that finds its own step size from the distance travelled. Per tensor::
 
@@ -51,6 +45,28 @@ class DoWG(_DoWG):
         u = −lr·η·(g + λ·p);   p ← p + u;   d ← d + u
 
     On gradients that are pure noise, with nothing that pulls the weights back, ``r`` grows without bound.
+
+    Args:
+        params: parameters, or dicts that define groups.
+        r_epsilon: the least ``r``, and so the length of the first step.
+        clip: the limit on each element of the gradient, or None.
+        lr: multiplies ``η``, for schedules.
+        weight_decay: ``λ``.
+        eps: ``1e-6`` reproduces the original, which then stalls on small gradients.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import DoWG
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = DoWG([weight], r_epsilon=1e-3)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
     """
 
     _algorithm = dowg(quantised=False)
@@ -71,9 +87,33 @@ class DoWG(_DoWG):
         super().__init__(params, arguments(locals()))
 
 
-@documented("r_epsilon=1e-3", **_ARGUMENTS)
 class DoWG8bit(_DoWG):
-    """:class:`DoWG` with ``d`` in 8 bits. It is a running sum, so its codes always round stochastically."""
+    """:class:`DoWG` with ``d`` in 8 bits. It is a running sum, so its codes always round stochastically.
+
+    Args:
+        params: parameters, or dicts that define groups.
+        r_epsilon: the least ``r``, and so the length of the first step.
+        clip: the limit on each element of the gradient, or None.
+        lr: multiplies ``η``, for schedules.
+        weight_decay: ``λ``.
+        eps: ``1e-6`` reproduces the original, which then stalls on small gradients.
+        block_size: at most this many consecutive elements of a row share one scale.
+        min_8bit_size: tensors of two or more dimensions are quantised from this many elements up.
+        backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
+            goes by each weight's device.
+        stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
+        seed: selects the random bits of that rounding.
+
+    Example:
+        >>> import torch
+        >>> from mmopt_plugin import DoWG8bit
+        >>> weight = torch.nn.Parameter(torch.ones(4, 4))
+        >>> optimizer = DoWG8bit([weight], r_epsilon=1e-3)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
+    """
 
     _algorithm = dowg(quantised=True)
 

@@ -34,7 +34,7 @@ class Role(NamedTuple):
 
 
 def roles_in(model: nn.Module) -> dict[int, Role]:
-    """By the parameter's ``id``."""
+    """Return the role of each of a model's weights, by its ``id``."""
     named = list(model.named_parameters())
     tables = {
         id(param)
@@ -48,7 +48,9 @@ def roles_in(model: nn.Module) -> dict[int, Role]:
 def roles_by_name(
     named: Sequence[tuple[str, Tensor]], tables: Collection[int] = (), *, is_whole_model: bool = False
 ) -> dict[int, Role]:
-    """A weight is hidden if it is a layer's, inside the repeated blocks.
+    """Return the role of each named weight, by its ``id``.
+
+    A weight is hidden if it is a layer's, inside the repeated blocks.
 
     Where there are no blocks, as in a plain stack of layers, it is unless it is the input's or the head's.
     """
@@ -77,13 +79,13 @@ def roles_by_name(
 
 
 def _numbered(name: str) -> Iterator[tuple[str, str]]:
-    """Each numbered module around a layer, such as ``blocks.3``, and the rest of the name."""
+    """Yield each numbered module around a layer, such as ``blocks.3``, and the rest of the name."""
     for number in re.finditer(r"(?<![^.])\d+(?=\..+\.|\.\w+_weight$)", name):
         yield name[: number.end()], name[number.end() :]
 
 
 def _blocks(names: list[str]) -> set[str]:
-    """The numbered modules that have a layer in common with a sibling, or that have no sibling."""
+    """Find the numbered modules that have a layer in common with a sibling, or that have no sibling."""
     siblings: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for name in names:
         for block, rest in _numbered(name):

@@ -31,7 +31,7 @@ def _tensor_bytes(value: Any) -> int:
 
 
 def state_bytes(optimizer: Optimizer) -> int | None:
-    """Bytes of state over all ranks, once every trainable parameter has stepped. Works on meta tensors.
+    """Count the state's bytes over all ranks, once every weight has stepped. Meta tensors will do.
 
     None for someone else's optimizer that has not stepped, and that cannot step on made-up weights.
     """
@@ -86,7 +86,7 @@ def iteration_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1)
 
 
 def backends(optimizer: Optimizer) -> dict[str, int]:
-    """How many weights each back end steps. Other people's optimizers count as ``"torch"``.
+    """Count the weights that each back end steps. Other people's optimizers count as ``"torch"``.
 
     For a weight that has not stepped this is a forecast, which the kernels' first-use check may overturn.
     """
@@ -97,7 +97,7 @@ def backends(optimizer: Optimizer) -> dict[str, int]:
 
 
 def fallback_reasons(optimizer: Optimizer) -> dict[str, int]:
-    """Why weights take the reference path unasked, and how many for each reason."""
+    """Count the weights that take the reference path unasked, by the reason."""
     counts = Counter[str]()
     for param, _, reason in _choices(optimizer):
         if reason:

@@ -21,8 +21,6 @@ _FIXED = {
     "block_wise": (True, "8-bit state is always kept in blocks"),
     "is_paged": (False, "the state stays on the weight's device"),
 }
-ARGUMENTS = {name: f"must be {value}: {because}." for name, (value, because) in _FIXED.items()}
-NO_EFFECT_IN_32_BITS = "bitsandbytes' argument, which has no effect on 32-bit state there either."
 ONLY_8_BITS = validation.only(8, "to keep a group's state in 32 bits, give it a larger min_8bit_size")
 
 
@@ -49,7 +47,10 @@ class StandIn(FusedOptimizer):
         return respelt
 
     def _checked(self, settings: Group) -> dict[str, Any]:
-        """torch allows tensors for the betas. They stay tensors, since a schedule may fill them in place."""
+        """Check the settings, and accept tensors for the betas.
+
+        torch allows tensors for the betas. They stay tensors, since a schedule may fill them in place.
+        """
         betas = settings.get("betas")
         if not isinstance(betas, (list, tuple)) or not any(isinstance(beta, Tensor) for beta in betas):
             return super()._checked(settings)

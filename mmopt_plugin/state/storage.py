@@ -20,7 +20,7 @@ class Packing(NamedTuple):
     unpack: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
 
 
-def conformed(
+def convert_state(
     state: Mapping[str, Any],
     specs: Mapping[str, StateSpec],
     param: Tensor,
@@ -54,13 +54,6 @@ def conformed(
         if isinstance(code, BlockCode):
             result["block_size"] = code.block_size
     return result
-
-
-def scale_state(state: Mapping[str, Any], factors: Mapping[str, float], *, power: int) -> None:
-    """Multiply the named tensors in place by their factors to this power. A code's scales stand in for it."""
-    for name, factor in factors.items():
-        if name in state and factor and power:
-            local(state.get(scale_key(name), state[name])).mul_(factor**power)
 
 
 def with_memory(tensor: Tensor, what: str) -> Tensor:
