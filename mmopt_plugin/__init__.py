@@ -4,12 +4,13 @@ Importing this package registers its names with mmengine and mmcv 1.x, where the
 The names in ``__all__`` are public; the modules inside are not.
 """
 
-from mmopt_plugin import log, registry, released_paths
+from mmopt_plugin import registry, released_paths
 from mmopt_plugin.building.builder import build_optimizer
 from mmopt_plugin.building.constructors import MyOptimizerConstructor, ParamwiseConstructor
 from mmopt_plugin.building.scaling import auto_scale_lr
 from mmopt_plugin.building.schedules import build_lr_scheduler
 from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab import host_log as _host_log
 from mmopt_plugin.optimizers import OPTIMIZERS as _OPTIMIZERS
 from mmopt_plugin.optimizers.catalogue import *  # noqa: F403
 from mmopt_plugin.optimizers.in_backward import step_in_backward
@@ -25,8 +26,10 @@ __all__ = [
 ]
 __all__ += _OPTIMIZERS
 
-log.connect()
-if "mmengine" in registry.register_all():
+_host_log.connect()
+with _host_log.keeping_early_lines(drops_the_rest=False):  # a host imports us before it opens its log
+    _hosts = registry.register_all()
+if "mmengine" in _hosts:
     from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
     from mmopt_plugin.openmmlab.health_hook import HealthHook
     from mmopt_plugin.openmmlab.in_backward_wrapper import StepInBackwardOptimWrapper

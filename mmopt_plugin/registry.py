@@ -26,7 +26,7 @@ def register_all() -> set[Host]:
                 register()
                 registered.add(host)
             except ImportError as error:
-                log.warn_at_import(
+                log.warn(
                     f"{host} is installed but fails to import, so it lacks names of {SCOPE}: {error}."
                     + opencv_cure(error)
                 )
@@ -84,7 +84,7 @@ def _warn_of(held: dict[str, str]) -> None:
     for name, module in held.items():
         names_of[module].append(name)
     for module, names in names_of.items():
-        log.warn_at_import(
+        log.warn(
             f"{', '.join(map(repr, names))}: already registered by {module}. Such a name stays theirs, so "
             f"importing {SCOPE} changes nothing for a config that uses it. "
             f"For ours, write {', '.join(repr(f'{SCOPE}.{name}') for name in names)}."

@@ -73,7 +73,7 @@ class NormClip(Clip):
         return None if self._sums is None else self._sums[0, 0].sqrt()
 
     def clip(self, optimizer: Optimizer, params: list[Tensor], *, are_the_last: bool = False) -> None:
-        """Scale these gradients, given in their order of arrival. For the last ones, the true norm is used."""
+        """Scale these gradients, given in their order of arrival. The last ones get the true norm."""
         before = self._sums if self._params else None
         with outside_inference_mode():
             device = params[0].device if before is None else before.device

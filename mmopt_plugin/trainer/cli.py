@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmopt_plugin import log
 from mmopt_plugin.errors import LIST_BREAK, ConfigError, did_you_mean, opencv_cure, printable
+from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.checkpoints.writing import NO_ROOM, no_room_message
 from mmopt_plugin.trainer.config.command_line import Unread
 from mmopt_plugin.trainer.process.terminal import outliving_the_terminal
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.export and args.resume:
         parser.error("--export trains nothing, so it does not go with --resume")
     try:
-        with log.keeping_early_lines():
+        with host_log.keeping_early_lines():
             _run(args)
     except (ConfigError, OSError) as error:
         message = str(error)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import logging
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from mmengine.optim import OptimWrapper
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import log_groups
 from mmopt_plugin.errors import ConfigError, printable
+from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, Progress, UpdateBatches
@@ -87,7 +92,7 @@ def _fit(
         task.check_base(checkpoint.get("base_digest"), "--resume")
     visualizer_settings(config)
     model = DiffusionModel(transformer, task.objective(), task.vae_factor)
-    with log.muted():
+    with _muted():  # it will speak when it is built for real
         optimization.build_optimizer(transformer)
     start = Progress(meta["iter"], meta["samples"], meta.get("buckets", {}))
     batches = UpdateBatches(task.examples(history), config, start, rank, world_size)
@@ -98,7 +103,7 @@ def _fit(
     schedule = optimization.schedule(len(batches))
     scheduler = task.scheduler(config.flow_shift)
     runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks, scheduler)
-    log.write_early_lines(runner.logger)
+    host_log.write_early_lines(runner.logger)
     if config.eval_sampling_steps and config.validation_prompts != []:
         runner.register_hook(PreviewHook(state, task, config.eval_sampling_steps, stop))
     if checkpoint:
@@ -131,6 +136,18 @@ def _fit(
         "buckets": _bucket_sizes(batches.examples),
     }
     return task, state, summary
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    level = log.logger.level
+    log.logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        log.logger.setLevel(level)
 
 
 def build_state(transformer: Transformer, optimization: Optimization) -> TrainingState:

@@ -14,8 +14,8 @@ from mmengine import Config
 from mmengine.registry import RUNNERS, DefaultScope
 from mmengine.runner import Runner
 
-from mmopt_plugin import log
 from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.checkpoints.checkpoint_files import check_nothing_is_missing, newest_checkpoint
 from mmopt_plugin.openmmlab.checkpoints.safe_save import save_stopped
 from mmopt_plugin.trainer.process.processes import is_under_torchrun, process_group
@@ -51,7 +51,7 @@ def _train(cfg: Config, resume: bool) -> None:
         _spare_the_config_file(cfg)
         with _processes(cfg):
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
-            log.write_early_lines(runner.logger)
+            host_log.write_early_lines(runner.logger)
             runner.register_hook(StopHook(stop, functools.partial(save_stopped, runner)))
             runner.train()
 
