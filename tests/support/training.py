@@ -1,12 +1,15 @@
 """Runs the trainer as its users do, and reads what it leaves."""
 
+import contextlib
 import json
 import re
 import subprocess
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from mmopt_plugin.trainer.cli import main
@@ -42,10 +45,28 @@ def arguments(work_dir, options=None, *flags, cfg=DIGITS):
     ]
 
 
+@contextlib.contextmanager
 def few_samples():
-    """Drawing all the digits takes longer than a short run. The demo's tests draw them."""
-    digits = "mmopt_plugin.trainer.tasks.digits"  # by name, since Runner tests run without scikit-learn
-    return mock.patch.multiple(digits, _SAMPLING_STEPS=1, _SAMPLES_PER_CLASS=2, _SHOWN_PER_CLASS=2)
+    """Draw few digits, and neither plot them nor the loss: matplotlib takes longer than a short run.
+
+    A sheet of digits still holds their pixels. ``test_run.py`` tests the real plots.
+    """
+    # Imported late, since Runner tests run without scikit-learn.
+    from mmopt_plugin.trainer import plots, previews, results
+    from mmopt_plugin.trainer.tasks import digits
+
+    def draw_samples(samples, path):
+        if samples.images[0].shape == (8, 8):
+            Image.fromarray(np.hstack(samples.images)).save(path)
+        else:
+            plots.draw_samples(samples, path)
+
+    with (
+        mock.patch.multiple(digits, _SAMPLING_STEPS=1, _SAMPLES_PER_CLASS=2, _SHOWN_PER_CLASS=2),
+        mock.patch.multiple(results, draw_samples=draw_samples, draw_losses=lambda *_: None),
+        mock.patch.multiple(previews, draw_samples=draw_samples),
+    ):
+        yield
 
 
 def train(work_dir, options=None, *flags, cfg=DIGITS):
