@@ -27,6 +27,9 @@ from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.spec import arithmetic_dtype
 
 SHARE = "grad_norm_share"  # the key of `w` in a weight's state, so that checkpoints keep it
+# A layer that is unused may still get a tiny gradient, from a penalty on all weights. Below this part of its
+# usual share, it keeps that share.
+_NEGLIGIBLE = 1e-6
 _CPU_CHUNK = 1 << 18  # elements
 
 
@@ -101,7 +104,7 @@ class NormClip(Clip):
         with outside_inference_mode():
             found = torch.cat(squares) / self._sums[0]
             shares = _shares(optimizer, params, found.device)
-            shares = shares.lerp(found, 0.1).where(found > 0, shares)
+            shares = shares.lerp(found, 0.1).where(found > _NEGLIGIBLE * shares, shares)
             torch._foreach_copy_([optimizer.state[param][SHARE] for param in params], shares.split(1))
 
     def discard(self) -> None:

@@ -68,6 +68,7 @@ class BackwardHooks:
         self._waiting_bytes = 0
         self._streams: set[Any] = set()
         self._end_of_backward: weakref.ref[Callable[[], None]] | None = None
+        self._is_discarded = False  # zero_grad() came after weights had stepped
         self._lrs: list[Any] = []
 
         self._attach()
@@ -116,6 +117,7 @@ class BackwardHooks:
         self._micro_batches.clear()
         if self._end_of_backward:  # the pass began and never ended
             self._abandon_iteration()
+        self._is_discarded = bool(self._whole)
 
     def _attach(self) -> None:
         """Hook the weights that train, also if that has changed."""
@@ -155,7 +157,7 @@ class BackwardHooks:
             self._taken.discard(id(param))
             if self._end_of_backward and not self._end_of_backward():
                 self._abandon_iteration()  # autograd has dropped the callback uncalled, after an error
-            if id(param) in self._whole:
+            if id(param) in self._whole or self._is_discarded:
                 raise refusal(
                     f"a weight of shape {tuple(param.shape)} got another gradient before optimizer.step(). "
                     "Gradients cannot be accumulated beyond accumulation_steps, which is "
@@ -242,6 +244,7 @@ class BackwardHooks:
 
     def _start_iteration(self) -> None:
         self._micro_batches.clear()
+        self._is_discarded = False
         self._whole, self._waiting, self._waiting_bytes, self._end_of_backward = {}, [], 0, None
 
     def _abandon_iteration(self) -> None:
