@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PINNED := $(PIP) --constraint requirements/pins.txt
-# One thread per worker, and no model hub: `make test` passes offline.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --timeout 900
+# A worker takes whole files, so that no fixture is built twice. tests/conftest.py puts the long ones first.
+WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder --timeout 900
+# One thread per worker.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS)
 # The oldest that we support, the one that CUDA builds of the pinned torch bring, and the newest.
 TRITONS := 3.4.0 3.7.1 3.9.0
 SPREAD ?= 4
 
-.PHONY: demo test test-slow test-legacy test-gpu-simulated test-gpu-kernels lint benchmark pins
+.PHONY: demo environments test test-slow test-legacy test-gpu-simulated test-gpu-kernels lint benchmark pins
 
 demo: .venv/.train
 	rm -rf work_dirs/demo
 	$(BIN)/python tools/train.py --cfg configs/digits/sana_cautious_came.py --work-dir work_dirs/demo
+
+environments: .venv/.test .venv-legacy/.ready $(TRITONS:%=.venv/triton-%)
 
 test: .venv/.test
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not gpu"
@@ -21,8 +25,7 @@ test-slow: .venv/.test
 	$(PYTEST) -m slow
 
 test-legacy: .venv-legacy/.ready
-	OMP_NUM_THREADS=1 .venv-legacy/bin/python -m pytest --numprocesses auto --maxprocesses 8 --timeout 900 \
-		-m "not slow and not gpu" --ignore tests/trainer --ignore tests/tools --ignore tests/state/test_sharding.py
+	OMP_NUM_THREADS=1 .venv-legacy/bin/python -m pytest $(WORKERS) -m "not gpu" --legacy
 
 # Needs Linux, gcc, g++ and a CPU build of torch. SPREAD= runs every case of every test.
 test-gpu-simulated: .venv/.test

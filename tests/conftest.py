@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import gc
 import importlib.util
 import os
@@ -10,16 +11,35 @@ import pytest
 
 # Nothing above imports torch, since the simulated devices must come before it.
 
+TESTS = Path(__file__).parent
+# xdist hands out whole files, in order. Those that take long go first, so that no worker ends alone.
+LONGEST_FIRST = [
+    "state/test_sharding.py",
+    "tools",
+    "trainer",
+    "optimizers/test_equations.py",
+    "docs",
+    "openmmlab",
+]
+# Nothing in these depends on the version of torch or of a host, or else they need the newest.
+NOT_IN_LEGACY = ["trainer", "tools", "backends", "check", "state/test_sharding.py", "test_simulation.py"]
+# These have tests that run in no other environment, so the legacy run keeps their slow ones too.
+NEED_MMCV_1 = ["building/test_mmcv.py", "docs/test_pixart_and_sana.py", "test_log.py", "test_registry.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-cuda", action="store_true", help="run the gpu tests on simulated devices")
-    parser.addoption("--spread", type=int, metavar="N", help="run N cases of each test of compiled kernels")
+    parser.addoption(
+        "--spread", type=int, metavar="N", help="skip exhaustive cases, and run N of each test in backends/"
+    )
+    parser.addoption("--legacy", action="store_true", help="run what old torch and mmcv 1.x can change")
 
 
 def pytest_configure(config):
+    only_starts_workers = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
     if config.option.simulated_cuda:
         importlib.import_module("support.simulated_cuda")
-    elif not _has_cuda():
+    elif not only_starts_workers and not _has_cuda():
         os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 
@@ -27,9 +47,15 @@ def _has_cuda():
     return importlib.import_module("torch").cuda.is_available()
 
 
+def _is_in(path, places):
+    return any(path.is_relative_to(TESTS / place) for place in places)
+
+
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m gpu` must run where only torch, Triton, NumPy and pytest are installed."""
-    if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
+    if config.option.legacy and _is_in(collection_path, NOT_IN_LEGACY):
+        return True
+    # `pytest -m gpu` must run where only torch, Triton, NumPy and pytest are installed.
+    if config.option.markexpr == "gpu" and collection_path.parent == TESTS:
         needs_only_torch = collection_path.name in ("optimizers", "engine", "backends", "state", "check")
         return None if needs_only_torch or importlib.util.find_spec("diffusers") else True
     return None
@@ -37,23 +63,34 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Each variant of a kernel takes seconds to compile, so ``--spread`` draws a fixed sample of cases.
+    left_out = set()
+    if config.option.spread is not None:
+        left_out.update(_outside_the_sample(items, config.option.spread))
+    if config.option.legacy:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        left_out.update(item for item in slow if not _is_in(item.path, NEED_MMCV_1))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+    if hasattr(config, "workerinput"):
+        order = functools.cache(lambda path: [not _is_in(path, [place]) for place in LONGEST_FIRST])
+        items.sort(key=lambda item: order(item.path))
 
-    The tests of ``check`` stay whole, so every class is compiled, and so do those of the trainer.
+
+def _outside_the_sample(items, spread):
+    """Each variant of a GPU kernel takes seconds to compile, so ``--spread`` keeps a fixed sample of cases.
+
+    A test chooses its own by marking the others ``exhaustive``. In backends/, some are drawn from the rest.
     """
-    if config.option.spread is None:
-        return
     cases = collections.defaultdict(list)
     for item in items:
         function, _, case = item.nodeid.partition("[")
-        if item.path.parent.name in ("optimizers", "engine", "backends", "state") and "reference" not in case:
+        if item.get_closest_marker("exhaustive"):
+            yield item
+        elif item.path.parent.name == "backends" and "reference" not in case:
             cases[function].append(item)
-    left_out = set()
     for function, group in cases.items():
         random.Random(function).shuffle(group)
-        left_out.update(group[config.option.spread :])
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+        yield from group[spread:]
 
 
 def pytest_unconfigure():
@@ -79,6 +116,12 @@ def fp32_products(monkeypatch):
     """In bf16, Muon's iteration turns a last bit into percents, which would hide a fault of a kernel."""
     fp32 = importlib.import_module("torch").float32
     monkeypatch.setattr("mmopt_plugin.backends.newton_schulz.product_dtype", lambda device: fp32)
+
+
+@pytest.fixture
+def no_cpu_kernels(monkeypatch):
+    """Sends ``backend="auto"`` to the reference, for a test of code that names no back end."""
+    monkeypatch.delitem(importlib.import_module("mmopt_plugin.backends.choice").BY_DEVICE, "cpu")
 
 
 @pytest.fixture

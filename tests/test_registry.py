@@ -37,7 +37,9 @@ def fresh_interpreter():
         yield worker
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(name, marks=[pytest.mark.slow] * (name != "no_host")) for name in SCENARIOS]
+)
 def test_an_order_of_imports(scenario, fresh_interpreter):
     assert fresh_interpreter.run(import_orders.in_a_fork, scenario) == [None]
 

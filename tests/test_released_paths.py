@@ -1,46 +1,71 @@
-"""Every class or function that a release could put into a pickle or a saved config is still found."""
+"""A saved config names a class by the module that it had in that release, and still builds it.
 
-import io
-import pickle
+Pickles do the same: tests/state/test_released_*.py load the recorded ones.
+"""
 
 import pytest
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import HOOKS, OPTIM_WRAPPERS
+from support.one_process import group_of_one
+from torch import nn
 
-import mmopt_plugin  # noqa: F401 (which registers the old names)
+import mmopt_plugin
 
-NAMED_BY_RELEASES = {
-    "optim.cadamw": "CAdamW",
-    "optim.came": "CAME CAMEWrapper CAME8BitWrapper",
-    "optim.dowg": "DoWG DoWG8bit",
-    "optim.lars": "LARS LARS8bit LARS32bit PytorchLARS",
-    "optim.lion": "Lion Lion8bit",
-    "optim.nonfinite": "NonfiniteCounter",
-    "lr.schedules": "_warm_up_then_decay",
-    "mm.constructors": "MyOptimizerConstructor ParamwiseConstructor",
-    "mm.auto_scale_hook": "AutoScaleLRHook",
-    "mm.safe_resume_hook": "SafeResumeHook",
-    "mm.zero": "ZeroRedundancyOptimizer",
-    "optimizers.adamw": "AdamW AdamW8bit",
-    "optimizers.came": "CautiousCAME",
-    "engine.nonfinite": "NonfiniteCounter",
-    "building.constructors": "MyOptimizerConstructor ParamwiseConstructor",
-    "building.recipe": "Recipe",
-    "building.optimizer_spec": "OptimizerSpec",
-    "building.group_rules": "Rules",
-    "building.paramwise_options": "Options CustomKey",
-    "building.safeguards": "UnfreezingWatch",
-    "building.scaling": "ScalingRule",
-    "building.schedules": "_warm_up_then_decay",
-    "building.zero": "ZeroRedundancyOptimizer",
-    "config.errors": "ConfigError",
-    "config.signatures": "Signature",
-    "openmmlab.auto_scale_hook": "AutoScaleLRHook",
-    "openmmlab.in_backward_wrapper": "StepInBackwardOptimWrapper",
-    "openmmlab.safe_resume_hook": "SafeResumeHook",
+OPTIMIZERS = {
+    "cadamw": "CAdamW",
+    "came": "CAME CAMEWrapper CAME8BitWrapper",
+    "dowg": "DoWG DoWG8bit",
+    "lars": "LARS LARS8bit LARS32bit PytorchLARS",
+    "lion": "Lion Lion8bit",
 }
+OPTIMIZER_PATHS = [
+    f"{package}.{module}.{name}"
+    for package in ("optim", "optimizers")
+    for module, names in OPTIMIZERS.items()
+    for name in names.split()
+]
+OPTIMIZER_PATHS += ["optimizers.adamw.AdamW", "optimizers.adamw.AdamW8bit", "optimizers.came.CautiousCAME"]
+OPTIMIZER_PATHS += ["optimizers.muon.CautiousMuon"]
 
 
-@pytest.mark.parametrize(("module", "names"), NAMED_BY_RELEASES.items(), ids=NAMED_BY_RELEASES)
-def test_pickle_finds_an_old_name(module, names):
-    unpickler = pickle.Unpickler(io.BytesIO())
-    found = [unpickler.find_class(f"mmopt_plugin.{module}", name).__name__ for name in names.split()]
-    assert found == names.split()
+def built(optimizer, **settings):
+    return build_optim_wrapper(nn.Linear(2, 2), dict(optimizer=dict(optimizer, lr=0.5), **settings))
+
+
+@pytest.mark.parametrize("path", OPTIMIZER_PATHS)
+def test_an_optimizer(path):
+    settings = dict(momentum=0.9) if "LARS" in path else {}
+    optimizer = built(dict(type=f"mmopt_plugin.{path}", **settings)).optimizer
+    assert type(optimizer) is getattr(mmopt_plugin, path.rpartition(".")[2])
+
+
+@pytest.mark.parametrize("package", ["mm", "building"])
+@pytest.mark.parametrize("name", ["MyOptimizerConstructor", "ParamwiseConstructor"])
+def test_a_constructor(package, name):
+    constructor = f"mmopt_plugin.{package}.constructors.{name}"
+    wrapper = built(dict(type="SGD"), constructor=constructor, paramwise_cfg=dict(bias_lr_mult=2))
+    assert [group["lr"] for group in wrapper.optimizer.param_groups] == [0.5, 1.0]
+
+
+@pytest.mark.parametrize("package", ["mm", "building"])
+def test_zero(package):
+    with group_of_one():
+        wrapper = built(
+            dict(type=f"mmopt_plugin.{package}.zero.ZeroRedundancyOptimizer", optimizer_type="Lion")
+        )
+    assert type(wrapper.optimizer.optim) is mmopt_plugin.Lion
+
+
+@pytest.mark.parametrize(
+    ("registry", "path"),
+    [
+        (HOOKS, "mm.auto_scale_hook.AutoScaleLRHook"),
+        (HOOKS, "mm.safe_resume_hook.SafeResumeHook"),
+        (HOOKS, "openmmlab.auto_scale_hook.AutoScaleLRHook"),
+        (HOOKS, "openmmlab.safe_resume_hook.SafeResumeHook"),
+        (OPTIM_WRAPPERS, "openmmlab.in_backward_wrapper.StepInBackwardOptimWrapper"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_hook_or_wrapper_is_the_one_registered_today(registry, path):
+    assert registry.get(f"mmopt_plugin.{path}") is registry.module_dict[path.rpartition(".")[2]]

@@ -22,7 +22,8 @@ _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 class _CAME(FusedOptimizer):
     _algorithm, _conversion = came(bits=32), originals.CAME
     _size_advice = (
-        "factoring='rows' keeps the least for convolutions, and ams_bound costs 4 bytes per parameter. "
+        "Of a convolution, factoring='trailing' factors each kernel by itself, factoring='matrix' only a "
+        "1×1, and factoring='rows' keeps the least. ams_bound costs 4 bytes per parameter. "
         "Vectors, thin matrices and tensors up to min_8bit_size save little."
     )
 

@@ -6,13 +6,17 @@ import pytest
 import torch
 from support.optimizer_cases import (
     BY_NAME,
+    CASES,
+    CPU,
+    ONE_OF_EACH,
     REFERENCE,
+    REPRESENTATIVE,
     Backend,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
     every_case,
+    sampled,
     weights,
 )
 
@@ -41,8 +45,7 @@ def test_a_gpus_warning_arrives_with_the_next_step_after_the_device_is_done(name
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite gradient")
-@every_case
-@every_backend
+@sampled("case", CASES, interpreted=ONE_OF_EACH)
 def test_one_bad_element_is_skipped_counted_and_survived(case, backend):
     """A matrix per kind of bad value, a vector, and a last matrix whose gradient is good."""
     run = Run(case, backend, [(9, 40)] * len(BAD) + [(7,), (9, 40)]).steps(1)
@@ -72,9 +75,8 @@ def test_one_bad_element_is_skipped_counted_and_survived(case, backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite gradient")
-@every_backend
-@pytest.mark.parametrize(
-    ("name", "options"),
+@sampled(
+    "name, options",
     [
         ("CAMEWrapper", {}),
         ("CAME", dict(ams_bound=True)),
@@ -82,6 +84,7 @@ def test_one_bad_element_is_skipped_counted_and_survived(case, backend):
         ("LARS32bit", {}),
         ("LARS32bit", dict(percentile_clipping=30)),
     ],
+    interpreted=BY_NAME,
 )
 def test_a_first_step_whose_sums_overflow_leaves_no_trace(name, options, backend):
     skipped, clean = (Run(BY_NAME[name], each, [(9, 40)], **options) for each in (backend, REFERENCE))
@@ -101,19 +104,18 @@ def test_float64_skips_the_same_gradients(case):
 
 
 def test_the_warning_is_rate_limited(recwarn):
-    run = Run(BY_NAME["Lion"], Backend("cpu"))
+    run = Run(BY_NAME["Lion"], CPU)
     run.params[0].grad = torch.full_like(run.params[0], math.nan)
     for _ in range(150):
         run.optimizer.step()
     assert (len(recwarn), run.optimizer.nonfinite_count) == (2, 150)
 
 
-@every_case
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_grad_scaler(case, device):
-    scaled, plain = (Run(case, Backend("auto", device)) for _ in range(2))
-    scaler = torch.amp.GradScaler(device, init_scale=1024.0)
-    (target,) = weights([(9, 40)], device=device)
+@sampled("case", CASES, interpreted=[], simulated=REPRESENTATIVE)
+def test_grad_scaler(case, backend):
+    scaled, plain = (Run(case, backend) for _ in range(2))
+    scaler = torch.amp.GradScaler(backend.device, init_scale=1024.0)
+    (target,) = weights([(9, 40)], device=backend.device)
     for factor in (1.0, math.inf, 1.0):
         scaled.optimizer.zero_grad()
         scaler.scale(factor * (scaled.params[0] + target).square().mean()).backward()

@@ -19,6 +19,10 @@ def gradients(step, shapes=SHAPES):
     return [size * (1 + (i + step) % 3) * noise(shape, 10 * step + i) for i, shape in enumerate(shapes)]
 
 
+def descent_on(params):
+    return PytorchLARS(params, lr=1.0, max_unorm=0.0, backend="reference")
+
+
 def backward(params, grads):
     """The last parameter's gradient arrives first."""
     sum((p * g.to(p)).sum() for p, g in zip(params, grads, strict=True) if g is not None).backward()
@@ -49,7 +53,7 @@ def test_the_equations(fault, device):
     elif fault != "none":
         steps[2][4][3, 3] = fault
     params = [torch.zeros(shape, device=device, requires_grad=True) for shape in SHAPES]
-    plain_descent = PytorchLARS(params, lr=1.0, max_unorm=0.0, backend="reference")
+    plain_descent = descent_on(params)
     handle = step_in_backward(plain_descent, max_grad_norm=0.1)
     assert handle.grad_norm is None
     for grads, (expected, norm) in zip(steps, textbook(steps, 0.1), strict=True):
@@ -66,7 +70,7 @@ def test_the_equations(fault, device):
 @pytest.mark.parametrize("otherwise", [None, torch.zeros(8)], ids=["absent", "zero"])
 def test_a_rarely_trained_head_is_not_clipped_while_the_norm_is_below_the_limit(otherwise):
     params = body, head = [torch.zeros(size, requires_grad=True) for size in (24, 8)]
-    step_in_backward(descent := PytorchLARS(params, lr=1.0, max_unorm=0.0), max_grad_norm=10.0)
+    step_in_backward(descent := descent_on(params), max_grad_norm=10.0)
     for step in range(201):
         backward(params, [torch.ones(24), otherwise if step % 100 else torch.ones(8)])
         descent.step()
@@ -75,7 +79,7 @@ def test_a_rarely_trained_head_is_not_clipped_while_the_norm_is_below_the_limit(
 
 def test_gradients_that_are_left_for_step_get_torchs_own_clip():
     ours, theirs = weights(SHAPES), weights(SHAPES)
-    optimizers = [PytorchLARS(params, lr=1.0, max_unorm=0.0) for params in (ours, theirs)]
+    optimizers = [descent_on(params) for params in (ours, theirs)]
     handle = step_in_backward(optimizers[0], max_grad_norm=100.0, accumulation_steps=2)
     for params in (ours, theirs):
         backward(params, gradients(0))
@@ -95,7 +99,7 @@ def test_a_gradient_that_shares_memory_with_an_activations_is_not_scaled_twice()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_an_infinite_limit_measures_and_changes_nothing(dtype):
     ours, theirs = weights(SHAPES, dtype), weights(SHAPES, dtype)
-    optimizers = [Lion(params, lr=0.1) for params in (ours, theirs)]
+    optimizers = [Lion(params, lr=0.1, backend="reference") for params in (ours, theirs)]
     handle = step_in_backward(optimizers[0], max_grad_norm=math.inf)
     for params, optimizer in zip((ours, theirs), optimizers, strict=True):
         backward(params, [100 * grad for grad in gradients(0)])  # a norm beyond fp16's range
@@ -114,7 +118,7 @@ def test_a_resume_is_exact(way, tmp_path):
 
     def start():
         model = torch.nn.ParameterList(weights(SHAPES, torch.bfloat16))
-        return model, CautiousCAME(model.parameters(), lr=0.05)
+        return model, CautiousCAME(model.parameters(), lr=0.05, backend="reference")
 
     def train(model, optimizer, steps):
         for step in steps:

@@ -3,6 +3,7 @@
 import copy
 import doctest
 import gc
+import itertools
 import math
 import weakref
 
@@ -11,21 +12,20 @@ import torch
 from support.one_process import group_of_one
 from support.optimizer_cases import (
     BY_NAME,
+    CASES,
+    CPU,
     DTYPES,
     Backend,
     Run,
     assert_same_bits,
-    every_backend,
-    every_case,
     noise,
+    sampled,
     weights,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmopt_plugin import Lion, step_in_backward
-
-CPU = Backend("cpu")
 
 
 class Network(nn.Module):
@@ -79,9 +79,7 @@ def assert_same_run(actual, expected):
     assert not any(torch.equal(*pair) for pair in zip(actual.snapshot(), actual.start, strict=True))
 
 
-@every_case
-@every_backend
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@sampled("case, dtype", itertools.product(CASES, DTYPES), simulated=["AdamW", "Lion", "DoWG", "LARS"])
 def test_steps_in_backward_equal_plain_steps(case, backend, dtype):
     options = dict(reentrant=dtype == torch.bfloat16, shared_middle=dtype == torch.float16)
     steps = 1 if backend.interpreted else 3

@@ -14,23 +14,27 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support.optimizer_cases import (
     BY_NAME,
+    CPU,
+    FP16,
     REFERENCE,
-    Backend,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
     every_case,
     every_fused_backend,
+    quickest,
+    sampled,
     through_a_file,
+    weights,
 )
-
-CPU = Backend("cpu")
 
 
 @every_case
 def test_other_peoples_state_survives_steps_changes_and_checkpoints(case):
-    run, theirs = Run(case, CPU, [(9, 40), (7,)]), dict(slow_buffer=torch.ones(9, 40).bfloat16(), note="text")
+    run, theirs = (
+        Run(case, quickest(case), [(9, 40), (7,)]),
+        dict(slow_buffer=torch.ones(9, 40).bfloat16(), note="text"),
+    )
     for param in run.params:
         run.optimizer.state[param].update(theirs)
     run.set_gradients(0)
@@ -39,7 +43,7 @@ def test_other_peoples_state_survives_steps_changes_and_checkpoints(case):
     run.params[0].data = run.params[0].data.clone()
     run.optimizer.step()
     for saved in (run.optimizer.state_dict(), run.optimizer.export_state_dict()):
-        resumed = Run(case, CPU, [(9, 40), (7,)])
+        resumed = Run(case, quickest(case), [(9, 40), (7,)])
         resumed.optimizer.load_state_dict(through_a_file(saved))
         for state in resumed.steps(1).optimizer.state.values():
             assert state["note"] == "text"
@@ -144,7 +148,7 @@ def test_state_that_becomes_narrower_at_the_same_address_is_widened_again():
 
 @every_case
 def test_cleared_state_starts_afresh(case):
-    run, fresh = Run(case, CPU).steps(2), Run(case, CPU)
+    run, fresh = Run(case, quickest(case)).steps(2), Run(case, quickest(case))
     run.optimizer.state[run.params[0]].clear()
     run.set_weights(run.start)
     assert_same_bits(run.steps(1).params, fresh.steps(1).params)
@@ -168,7 +172,7 @@ def test_cleared_state_starts_afresh(case):
     ],
 )
 def test_a_setting_that_turns_bad_is_named_and_changes_nothing(name, setting, value):
-    run = Run(BY_NAME[name], CPU).steps(1)
+    run = Run(BY_NAME[name], quickest(BY_NAME[name])).steps(1)
     late = torch.ones(3)
     late.grad = torch.ones(3)
     run.optimizer.add_param_group(dict(params=[late]))
@@ -215,6 +219,30 @@ def test_a_parameter_that_leaves_is_let_go():
     assert sys.getrefcount(leaver) == unheld
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"), [("CautiousCAME", {}), ("CautiousMuon", {}), ("CAMEWrapper", dict(cautious=True))]
+)
+def test_a_flat_buffer_is_refused_at_every_step_but_dropping_a_groups_matrices_is_not(name, settings):
+    run = Run(BY_NAME[name], REFERENCE, [(4, 4), (4,)], **settings)
+    del run.optimizer.param_groups[0]["params"][0]
+    run.steps(1)
+    (flat,) = run.optimizer.param_groups[0]["params"] = weights([(20,)])
+    flat.grad = torch.ones(20)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="DeepSpeed"):
+            run.optimizer.step()
+    assert torch.equal(flat, *weights([(20,)]))
+
+
+def test_weights_swapped_for_a_flat_buffer_get_one_warning(recwarn):
+    optimizer = BY_NAME["LARS"].cls(weights([(4, 4), (4,)]), lr=0.1, backend="reference")
+    (flat,) = optimizer.param_groups[0]["params"] = weights([(20,)])
+    for _ in range(2):
+        flat.grad = torch.ones(20)
+        optimizer.step()
+    assert ["DeepSpeed" in str(warning.message) for warning in recwarn] == [True]
+
+
 def interrupted_step(run, number, at_event):
     """Sends a real signal at the n-th call or return inside the step. False if there were fewer."""
     events = 0
@@ -236,11 +264,11 @@ def interrupted_step(run, number, at_event):
     return False
 
 
-@every_backend
+@sampled(name="CAME8BitWrapper", dtype=FP16, interpreted=BY_NAME)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_step_is_whole_or_has_changed_nothing(number, backend):
     shapes = [(9, 40), (7,)]
-    expected = Run(BY_NAME["CAME8BitWrapper"], backend, shapes, torch.bfloat16).steps(1)
+    expected = Run(BY_NAME["CAME8BitWrapper"], backend, shapes, FP16).steps(1)
     start, outcomes = copy.deepcopy(expected), set()
     after_one = expected.steps(1, first=1).snapshot()
     after_two = expected.steps(1, first=2).snapshot()

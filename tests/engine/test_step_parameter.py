@@ -4,15 +4,23 @@ import math
 
 import pytest
 import torch
-from support.optimizer_cases import BY_NAME, REFERENCE, Backend, Run, assert_same_bits, every_case, weights
+from support.optimizer_cases import (
+    BF16,
+    BY_NAME,
+    CASES,
+    CPU,
+    REFERENCE,
+    WITHOUT_TRITON,
+    Run,
+    assert_same_bits,
+    sampled,
+    weights,
+)
 
 from mmopt_plugin import Lion
 
-CPU = Backend("cpu")
 
-
-@every_case
-@pytest.mark.parametrize("backend", [REFERENCE, CPU], ids=["reference", "cpu"])
+@sampled("case", CASES, WITHOUT_TRITON, dtype=BF16)
 def test_single_steps_in_any_order_equal_a_plain_step(case, backend):
     """On tensors of several tiles and threads, under both conventions, and between plain steps."""
     shapes = [(1100, 130), (7,), (0, 3), (140_001,), (4, 3, 3, 3)]
@@ -87,7 +95,7 @@ def test_bias_corrections_have_the_same_bits_for_one_weight_and_for_many(name):
 
 
 def test_single_steps_make_one_step_size_after_weights_are_unfrozen():
-    run = Run(BY_NAME["DoWG"], CPU, [(7,)] * 3)
+    run = Run(BY_NAME["DoWG"], REFERENCE, [(7,)] * 3)
     for step, trained in enumerate([1, 3, 3]):
         run.set_gradients(step)
         for index, param in enumerate(run.params):

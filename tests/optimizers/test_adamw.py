@@ -2,14 +2,24 @@
 
 import pytest
 import torch
-from support.optimizer_cases import BY_NAME, Backend, Run, assert_moved_alike, noise, through_a_file, weights
+from support.optimizer_cases import (
+    BY_NAME,
+    REFERENCE,
+    WITHOUT_TRITON,
+    Run,
+    assert_moved_alike,
+    noise,
+    sampled,
+    through_a_file,
+    weights,
+)
 
 from mmopt_plugin import AdamW, AdamW8bit
 from mmopt_plugin.state.codes import LogCode
 from mmopt_plugin.state.rounding import random_words
 
 SHAPE = (32, 256)
-on_the_cpu = pytest.mark.parametrize("backend", ["reference", "cpu"])
+in_8_bits = sampled(backends=WITHOUT_TRITON, name="AdamW8bit")
 
 
 def movements(classes, gradient_at, steps, shape=SHAPE):
@@ -34,20 +44,20 @@ def uneven(step):
     return dense(step) * torch.logspace(0, -5, SHAPE[1])
 
 
-@on_the_cpu
+@sampled(backends=WITHOUT_TRITON, name="AdamW")
 def test_it_follows_torch_to_rounding(backend):
     ours, theirs = movements(
-        [lambda *a, **k: AdamW(*a, **k, backend=backend), torch.optim.AdamW], uneven, 300
+        [lambda *a, **k: AdamW(*a, **k, backend=backend.name), torch.optim.AdamW], uneven, 300
     )
     assert_moved_alike([ours], [theirs], [0 * ours], 1e-5)
 
 
-@on_the_cpu
+@in_8_bits
 @pytest.mark.parametrize(("gradient_at", "bound"), [(dense, 0.01), (embedding_like, 0.015), (uneven, 0.08)])
 def test_8_bits_are_closer_to_fp32_than_bitsandbytes_is(gradient_at, bound, backend):
     classes = [
         torch.optim.AdamW,
-        lambda *a, **k: AdamW8bit(*a, **k, backend=backend),
+        lambda *a, **k: AdamW8bit(*a, **k, backend=backend.name),
         pytest.importorskip("bitsandbytes.optim").AdamW8bit,
     ]
     exact, ours, theirs = movements(classes, gradient_at, 300)
@@ -59,11 +69,11 @@ def test_8_bits_are_closer_to_fp32_than_bitsandbytes_is(gradient_at, bound, back
     assert ours.abs().max() < 1.2 * exact.abs().max()
 
 
-@on_the_cpu
+@in_8_bits
 def test_a_second_moment_that_drifts_slowly_does_not_stall(backend):
     """The first two columns hold a block's extremes still, five orders of magnitude apart."""
     param = torch.zeros(SHAPE)
-    optimizer = AdamW8bit([param], backend=backend)
+    optimizer = AdamW8bit([param], backend=backend.name)
     param.grad = torch.full(SHAPE, 0.01)
     param.grad[:, :2] = torch.tensor([1.0, 1e-5])
     optimizer.step()
@@ -92,13 +102,12 @@ def test_the_logarithmic_code():
     torch.testing.assert_close(decoded.mean(0), values[0], rtol=0.01, atol=0)
 
 
-@on_the_cpu
-@pytest.mark.parametrize("cls", [AdamW, AdamW8bit])
-def test_zero_and_tiny_gradients_without_eps_harm_nothing(cls, backend):
+@sampled("name", ["AdamW", "AdamW8bit"], WITHOUT_TRITON)
+def test_zero_and_tiny_gradients_without_eps_harm_nothing(name, backend):
     param = torch.zeros(SHAPE)
     param.grad = torch.ones(SHAPE)
     param.grad[:, 0], param.grad[0] = 0, 0
-    optimizer = cls([param], lr=0.5, eps=0.0, backend=backend)
+    optimizer = BY_NAME[name].cls([param], lr=0.5, eps=0.0, backend=backend.name)
     optimizer.step()
     optimizer.param_groups[0]["weight_decay"] = 0.0
     optimizer.step()
@@ -107,7 +116,7 @@ def test_zero_and_tiny_gradients_without_eps_harm_nothing(cls, backend):
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW8bit"])
 def test_bitsandbytes_8bit_checkpoint_continues(name):
-    theirs, ours = (Run(BY_NAME[name], Backend("cpu"), [SHAPE, (7,)]) for _ in range(2))
+    theirs, ours = (Run(BY_NAME[name], REFERENCE, [SHAPE, (7,)]) for _ in range(2))
     theirs.optimizer = pytest.importorskip("bitsandbytes.optim").AdamW8bit(theirs.params, lr=0.02)
     halfway = theirs.steps(20).snapshot()
     ours.set_weights(halfway)

@@ -9,24 +9,23 @@ import torch.distributed.checkpoint.state_dict as dcp_state
 from support.optimizer_cases import (
     BY_NAME,
     DATA,
-    Backend,
+    REFERENCE,
+    WITHOUT_TRITON,
     Run,
     assert_same_bits,
-    every_backend,
     noise,
+    sampled,
     weights,
 )
 
 from mmopt_plugin import CAME, CAMEWrapper, CautiousCAME
-
-CPU = Backend("cpu")
 
 
 @pytest.mark.parametrize("name", ["CAMEWrapper", "CAME8BitWrapper", "CAME"])
 def test_the_released_classes_save_no_new_key(name):
     """Distributed checkpoints are asked for every key of the running optimizer."""
     (released,) = torch.load(DATA / "format_1.pt", weights_only=True)[name]["state_dict"]["param_groups"]
-    optimizer = Run(BY_NAME[name], CPU).optimizer
+    optimizer = Run(BY_NAME[name], REFERENCE).optimizer
     assert (
         optimizer.state_dict()["param_groups"][0].keys()
         == optimizer.param_groups[0].keys()
@@ -42,7 +41,7 @@ def test_a_distributed_checkpoint_loads_into_any_mode(saved_name, name, flatten,
 
     def stepped(name, steps):
         model = torch.nn.ParameterList(weights([(9, 40)]))
-        run = Run(BY_NAME[name], CPU, params=list(model)).steps(steps)
+        run = Run(BY_NAME[name], REFERENCE, params=list(model)).steps(steps)
         return model, run, dcp_state.get_optimizer_state_dict(model, run.optimizer, options=options)
 
     (_, first, saved), (model, second, loaded) = stepped(saved_name, 3), stepped(name, 1)
@@ -59,14 +58,16 @@ def test_a_distributed_checkpoint_loads_into_any_mode(saved_name, name, flatten,
 
 
 def test_a_factoring_that_comes_with_a_checkpoint_is_announced(caplog):
-    saved = Run(BY_NAME["CAME8BitWrapper"], CPU, [(8, 4, 3, 3)]).steps(1).optimizer.state_dict()
-    optimizer = Run(BY_NAME["CautiousCAME"], CPU, [(8, 4, 3, 3)]).optimizer
+    saved = Run(BY_NAME["CAME8BitWrapper"], REFERENCE, [(8, 4, 3, 3)]).steps(1).optimizer.state_dict()
+    optimizer = Run(BY_NAME["CautiousCAME"], REFERENCE, [(8, 4, 3, 3)]).optimizer
     optimizer.load_state_dict(saved)
     assert "CautiousCAME uses factoring='matrix'" in caplog.text
 
 
 def test_adamws_mask_comes_from_the_constructor_and_a_change_is_announced(caplog):
-    plain, cautious = (Run(BY_NAME["AdamW"], CPU, cautious=flag).steps(1).optimizer for flag in (False, True))
+    plain, cautious = (
+        Run(BY_NAME["AdamW"], REFERENCE, cautious=flag).steps(1).optimizer for flag in (False, True)
+    )
     cautious.load_state_dict(plain.state_dict())
     assert cautious.param_groups[0]["cautious"] and "continues with cautious=True" in caplog.text
     cautious.export_state_dict()
@@ -79,8 +80,8 @@ def test_turning_the_correction_off_keeps_the_step_size_and_on_announces_its_fac
         BY_NAME["CAMEWrapper"],
         dict(weight_decay=0.0, clip_threshold=1e-3),
     )  # always clipped, so u is alike
-    kept = Run(case, CPU, bias_correction=saved_corrected, **settings).steps(30)
-    changed, halfway = Run(case, CPU, bias_correction=not saved_corrected), kept.snapshot()[0]
+    kept = Run(case, REFERENCE, bias_correction=saved_corrected, **settings).steps(30)
+    changed, halfway = Run(case, REFERENCE, bias_correction=not saved_corrected), kept.snapshot()[0]
     changed.set_weights([halfway])
     with pytest.warns(UserWarning, match=f"bias_correction={not saved_corrected}"):
         changed.optimizer.load_state_dict(kept.optimizer.state_dict())
@@ -91,7 +92,7 @@ def test_turning_the_correction_off_keeps_the_step_size_and_on_announces_its_fac
 
 
 def test_the_originals_count_as_uncorrected_and_an_unchanged_run_is_quiet(caplog):
-    theirs, ours = Run(BY_NAME["CAME"], CPU), Run(BY_NAME["CautiousCAME"], CPU).steps(1)
+    theirs, ours = Run(BY_NAME["CAME"], REFERENCE), Run(BY_NAME["CautiousCAME"], REFERENCE).steps(1)
     ours.optimizer.load_state_dict(ours.optimizer.state_dict())
     assert not caplog.text
     theirs.optimizer = pytest.importorskip("came_pytorch").CAME(theirs.params, lr=1e-3)
@@ -112,8 +113,7 @@ def test_the_log_names_the_rule_only_where_the_rules_differ(cls, rule, caplog):
     assert [rule in message for message in caplog.messages] == [True]
 
 
-@every_backend
-@pytest.mark.parametrize("name", ["CautiousCAME", "AdamW"])
+@sampled("name", ["CautiousCAME", "AdamW"], interpreted=BY_NAME, simulated=["AdamW"], slow=True)
 def test_rows_without_a_gradient_do_not_inflate_a_cautious_step(name, backend):
     free = dict(step_limit=None) if name == "CautiousCAME" else {}
     run = Run(BY_NAME[name], backend, [(100, 40)], weight_decay=0.0, cautious=True, **free)
@@ -126,7 +126,7 @@ def test_rows_without_a_gradient_do_not_inflate_a_cautious_step(name, backend):
     assert_same_bits([run.snapshot()[0][2:]], [run.start[0][2:]])
 
 
-@every_backend
+@sampled(name="CautiousCAME", slow=True)
 def test_step_limit_holds_back_elements_whose_gradient_is_steady(backend):
     furthest = {}
     for limit in (None, 1):
@@ -145,13 +145,14 @@ def test_step_limit_holds_back_elements_whose_gradient_is_steady(backend):
     assert furthest[None] > 100 and furthest[1] == pytest.approx(1, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "most"),
+@sampled(
+    "name, settings, most",
     [("CautiousCAME", {}, 1.001), ("CautiousMuon", {}, 6), ("AdamW8bit", dict(cautious=True), 4.5)],
+    WITHOUT_TRITON,
 )
-def test_a_gradient_that_changes_sign_moves_no_weight_far(name, settings, most):
+def test_a_gradient_that_changes_sign_moves_no_weight_far(name, settings, most, backend):
     """Only one element then agrees with its momentum, and it must not take the whole tensor's step."""
-    run = Run(BY_NAME[name], CPU, [(64, 64), (512,)], weight_decay=0.0, **settings)
+    run = Run(BY_NAME[name], backend, [(64, 64), (512,)], weight_decay=0.0, **settings)
     for step in range(30):
         before = run.snapshot()
         for param in run.params:
@@ -167,7 +168,7 @@ def test_step_limit_comes_from_the_constructor_and_adds_no_entry_to_a_distribute
     tmp_path, caplog
 ):
     free, limited = (
-        Run(BY_NAME["CautiousCAME"], CPU, step_limit=limit).steps(1).optimizer for limit in (None, 1)
+        Run(BY_NAME["CautiousCAME"], REFERENCE, step_limit=limit).steps(1).optimizer for limit in (None, 1)
     )
     dcp.save(free.state_dict(), checkpoint_id=tmp_path)
     dcp.load(template := limited.state_dict(), checkpoint_id=tmp_path)
@@ -178,7 +179,9 @@ def test_step_limit_comes_from_the_constructor_and_adds_no_entry_to_a_distribute
 
 
 def test_a_corrected_first_step_is_about_the_lr_for_matrices_and_vectors_alike():
-    run = Run(BY_NAME["CautiousCAME"], CPU, [(64, 64), (64,)], weight_decay=0.0, step_limit=None).steps(1)
+    run = Run(BY_NAME["CautiousCAME"], REFERENCE, [(64, 64), (64,)], weight_decay=0.0, step_limit=None).steps(
+        1
+    )
     assert isinstance(run.optimizer, CautiousCAME)
     for now, start in zip(run.snapshot(), run.start, strict=True):
         assert (now - start).square().mean().sqrt().item() == pytest.approx(1e-2, rel=0.15)

@@ -3,23 +3,27 @@
 import copy
 import doctest
 import inspect
+import itertools
 import pickle
 import re
 
 import pytest
 import torch
 from support.optimizer_cases import (
+    BF16,
     BY_NAME,
     CASES,
+    CPU,
     DTYPES,
     REFERENCE,
     Backend,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
     every_case,
     every_fused_backend,
+    quickest,
+    sampled,
     weights,
 )
 
@@ -32,16 +36,16 @@ def test_the_table_has_every_optimizer():
 
 
 @every_case
+@pytest.mark.usefixtures("no_cpu_kernels")
 def test_the_docstring_explains_every_argument_and_its_example_runs(case):
-    assert re.findall(r"^    (\w+): ", case.cls.__doc__.partition("Args:")[2], re.MULTILINE) == list(
+    assert re.findall(r"^    (\w+): ", inspect.getdoc(case.cls).partition("Args:")[2], re.MULTILINE) == list(
         inspect.signature(case.cls).parameters
     )
     (example,) = doctest.DocTestFinder(recurse=False).find(case.cls, globs={})
     assert doctest.DocTestRunner().run(example) == (0, 7)
 
 
-@every_case
-@every_backend
+@sampled("case", CASES)
 def test_a_step_is_a_good_torch_citizen(case, backend):
     """Closure, gradients, version counters, empty and frozen tensors, and torch's generator."""
     run = Run(case, backend, [(9, 40), (0,), (0, 4), (4, 0), (3,)])
@@ -64,9 +68,7 @@ def test_a_step_is_a_good_torch_citizen(case, backend):
         stale.backward()
 
 
-@every_case
-@every_backend
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@sampled("case, dtype", itertools.product(CASES, DTYPES))
 def test_zero_lr_keeps_every_bit(case, backend, dtype):
     run = Run(case, backend, dtype=dtype, lr=0.0, **(dict(fixed_decay=True) if case.name == "CAME" else {}))
     run.params[0].data[0, :4] = torch.tensor([-0.0, 0.0, 1e-7, -1e-40])
@@ -74,8 +76,7 @@ def test_zero_lr_keeps_every_bit(case, backend, dtype):
     assert_same_bits(run.steps(1).params, before)
 
 
-@every_case
-@every_backend
+@sampled("case", CASES)
 @pytest.mark.usefixtures("fp32_products")
 def test_each_group_is_read_at_each_step(case, backend):
     """Two groups whose settings change, the first with a tensor lr, equal two separate optimizers."""
@@ -98,8 +99,7 @@ def test_each_group_is_read_at_each_step(case, backend):
         assert_moved_alike([together.params[index]], [alone.params[index]], [alone.start[index]])
 
 
-@every_case
-@every_backend
+@sampled("case", CASES, dtype=BF16, simulated=["Lion8bit"])
 @pytest.mark.usefixtures("fp32_products")
 def test_memory_formats_are_kept_and_change_nothing(case, backend):
     plain = Run(case, REFERENCE, [(9, 40), (4, 6, 3, 3), (9, 40), (9, 40)], torch.bfloat16).steps(2)
@@ -125,7 +125,7 @@ def test_memory_formats_are_kept_and_change_nothing(case, backend):
     "clone", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))], ids=["copy", "pickle"]
 )
 def test_a_copy_steps_its_own_weights(case, clone):
-    run = Run(case, Backend("cpu"), dtype=torch.bfloat16).steps(2)
+    run = Run(case, quickest(case, BF16), dtype=BF16).steps(2)
     twin, before = clone(run), run.snapshot()
     twin.steps(2, first=2)
     assert_same_bits(run.params, before)
@@ -135,7 +135,7 @@ def test_a_copy_steps_its_own_weights(case, clone):
 @every_case
 @pytest.mark.parametrize("kind", ["sparse", "complex"])
 def test_unusable_gradients_raise_before_any_weight_changes(case, kind):
-    run = Run(case, Backend("auto"), [(9, 40), (4, 4)]).steps(1)
+    run = Run(case, quickest(case), [(9, 40), (4, 4)]).steps(1)
     before, state = run.snapshot(), run.state_tensors()
     if kind == "sparse":
         run.params[1].grad = run.params[1].grad.to_sparse()
@@ -266,7 +266,7 @@ def test_a_named_back_end_that_cannot_run_is_an_error():
 
 
 def test_a_compiled_step_is_the_same_step():
-    eager, compiled = (Run(BY_NAME["CAMEWrapper"], Backend("cpu")) for _ in range(2))
+    eager, compiled = (Run(BY_NAME["CAMEWrapper"], CPU) for _ in range(2))
     compiled.optimizer.step = torch.compile(compiled.optimizer.step, backend="eager")
     assert_same_bits(compiled.steps(3).params, eager.steps(3).params)
 
@@ -291,7 +291,7 @@ def test_a_parameter_swapped_for_another_on_the_same_memory():
 
 
 def test_state_that_shrank_in_place_is_not_overrun():
-    run = Run(BY_NAME["Lion"], Backend("cpu"), [(64,)]).steps(1)
+    run = Run(BY_NAME["Lion"], CPU, [(64,)]).steps(1)
     state = run.optimizer.state[run.params[0]]
     halves = state["exp_avg"].zero_().view(torch.bfloat16)
     state["exp_avg"] = halves[:64]

@@ -1,8 +1,19 @@
 """DoWG is judged by the loss that it reaches."""
 
+import itertools
+
 import pytest
 import torch
-from support.optimizer_cases import BY_NAME, REFERENCE, TRITON, Backend, Run, every_backend, noise
+from support.optimizer_cases import (
+    BF16,
+    BY_NAME,
+    FP32,
+    FUSED,
+    REFERENCE,
+    Run,
+    noise,
+    sampled,
+)
 
 from mmopt_plugin import DoWG
 
@@ -30,22 +41,21 @@ def least_squares(name, backend, dtype, problems, steps):
     return residuals().square().sum((1, 2)) / first
 
 
-@pytest.mark.parametrize("name", ["DoWG", "DoWG8bit"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("backend", [pytest.param(Backend("cpu"), id="cpu"), TRITON[1]])
+@sampled(
+    "name, dtype", itertools.product(["DoWG", "DoWG8bit"], [FP32, BF16]), FUSED, interpreted=[], simulated=[]
+)
 def test_solves_least_squares_from_any_start_at_any_scale(name, dtype, backend):
     starts = [torch.ones(SHAPE), *(noise(SHAPE, 10 + seed) for seed in range(20))]
     problems = [(start, scale) for start in starts for scale in (1e-4, 1e-3, 1e-2, 1e-1, 1.0)]
     assert least_squares(name, backend, dtype, problems, steps=300).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["DoWG", "DoWG8bit"])
-@pytest.mark.parametrize("backend", [pytest.param(REFERENCE, id="reference"), TRITON[0]])
-def test_slow_back_ends_solve_the_hardest_of_those(name, backend):
+@sampled("name", ["DoWG", "DoWG8bit"], dtype=BF16, interpreted=["DoWG8bit"], simulated=[])
+def test_every_back_end_solves_the_hardest_of_those(name, backend):
     assert least_squares(name, backend, torch.bfloat16, [(torch.ones(SHAPE), 1e-4)], steps=150) < 1e-3
 
 
-@every_backend
+@sampled(name="DoWG", interpreted=["DoWG"])
 def test_step_length_is_r_whatever_the_gradients_scale(backend):
     """r² · ‖g‖² is 1e-54 here, which fp32 cannot hold."""
     param = torch.zeros(4, device=backend.device)
@@ -54,7 +64,7 @@ def test_step_length_is_r_whatever_the_gradients_scale(backend):
     assert param.double().norm().item() == pytest.approx(1e-12, rel=1e-5, abs=0)
 
 
-@every_backend
+@sampled(name="DoWG", interpreted=["DoWG"])
 def test_step_sizes_are_the_mean_over_tensors(backend):
     run = Run(BY_NAME["DoWG"], backend, [(4, 4), (5,)], clip=None)
     assert (run.optimizer.step_sizes, run.optimizer.step_dx) == ([], 0.0)
@@ -66,5 +76,5 @@ def test_step_sizes_are_the_mean_over_tensors(backend):
 
 
 def test_step_sizes_are_bounded():
-    run = Run(BY_NAME["DoWG"], Backend("cpu"), [(2,)], lr=0.0).steps(1005)
+    run = Run(BY_NAME["DoWG"], REFERENCE, [(2,)], lr=0.0).steps(1005)
     assert len(run.optimizer.step_sizes) == 1000

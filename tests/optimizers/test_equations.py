@@ -8,8 +8,11 @@ import torch
 from support import textbook
 from support.optimizer_cases import (
     BY_NAME,
+    CASES,
     DATA,
     REFERENCE,
+    REPRESENTATIVE,
+    WITHOUT_TRITON,
     Backend,
     Case,
     Run,
@@ -17,6 +20,7 @@ from support.optimizer_cases import (
     every_backend,
     every_case,
     gradient,
+    sampled,
     weights,
 )
 
@@ -40,12 +44,17 @@ def by_the_book(case, run, steps, **settings):
     return results
 
 
-@every_backend
-@pytest.mark.parametrize("name", TRAJECTORIES)
-def test_recorded_trajectories(name, backend):
-    recorded = TRAJECTORIES[name]
+@sampled(
+    "name, recording",
+    [(recorded["optimizer"], key) for key, recorded in TRAJECTORIES.items()],
+    interpreted=BY_NAME,
+    simulated=[],
+    slow=True,
+)
+def test_recorded_trajectories(name, recording, backend):
+    recorded = TRAJECTORIES[recording]
     params = [weight.to(backend.device, copy=True).requires_grad_() for weight in recorded["weights"]]
-    optimizer = BY_NAME[recorded["optimizer"]].cls(params, **recorded["kwargs"], backend=backend.name)
+    optimizer = BY_NAME[name].cls(params, **recorded["kwargs"], backend=backend.name)
     for grads in zip(*recorded["grads"], strict=True):
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad.to(backend.device)
@@ -53,8 +62,7 @@ def test_recorded_trajectories(name, backend):
     assert_moved_alike(params, recorded["expected"], recorded["weights"])
 
 
-@every_case
-@every_backend
+@sampled("case", CASES, interpreted=BY_NAME.keys() - {"PytorchLARS"}, simulated=REPRESENTATIVE)
 def test_any_shape_follows_the_textbook(case, backend):
     run = Run(case, backend, [(9, 41), (), (1,), (1, 1), (6, 15, 1, 1), (2, 3, 2, 3, 2)]).steps(4)
     assert_moved_alike(run.params, by_the_book(case, run, 4), run.start, case.tolerance)
@@ -106,8 +114,7 @@ OPTIONS = [
 ]
 
 
-@every_backend
-@pytest.mark.parametrize(("name", "options"), OPTIONS)
+@sampled("name, options", OPTIONS, interpreted=BY_NAME, simulated=["Lion", "DoWG", "CAdamW"], slow=True)
 def test_each_option_does_its_job(name, options, backend):
     case = BY_NAME[name]
     run = Run(case, backend, SHAPES, **options).steps(4)
@@ -137,25 +144,22 @@ PEERS = [
 ]
 
 
-@every_backend
-@pytest.mark.parametrize(("package", "their_name", "our_name", "settings"), PEERS, ids=[p[0] for p in PEERS])
-def test_public_packages_agree_and_their_checkpoints_continue(
-    package, their_name, our_name, settings, backend
-):
-    case = Case(our_name, "", 0, settings)
+@sampled("package, their_name, name, settings", PEERS, simulated=["Lion"])
+def test_public_packages_agree_and_their_checkpoints_continue(package, their_name, name, settings, backend):
+    case = Case(name, "", 0, settings)
     theirs = Run(case, REFERENCE, SHAPES)
     theirs.optimizer = getattr(pytest.importorskip(package), their_name)(theirs.params, **settings)
     ours = Run(case, backend, SHAPES).steps(3)
     assert_moved_alike(ours.params, theirs.steps(3).params, ours.start)
 
-    resumed = Run(Case(our_name, "", 0, dict(lr=123.0)), backend, SHAPES)
+    resumed = Run(Case(name, "", 0, dict(lr=123.0)), backend, SHAPES)
     resumed.optimizer.load_state_dict(theirs.optimizer.state_dict())
     halfway = theirs.snapshot()
     resumed.set_weights(halfway)
     assert_moved_alike(resumed.steps(2, first=3).params, theirs.steps(2, first=3).params, halfway)
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, Backend("cpu")], ids=["reference", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON)
 def test_came_wrapper_equals_came_pytorch_on_matrices_and_vectors(backend):
     case = Case("CAMEWrapper", "CAME", 0, dict(lr=1e-3, weight_decay=0.1))
     theirs = Run(case, REFERENCE, [(1100, 130), (50,)])
@@ -189,7 +193,7 @@ def test_came_with_a_zero_row_and_column_among_extreme_gradients(scale, options,
     assert movement.isfinite().all() and torch.equal(movement == 0, grad.cpu() == 0)
 
 
-@every_backend
+@sampled(name="LARS32bit", interpreted=BY_NAME)
 def test_lars_moves_a_tensor_that_starts_at_zero(backend):
     run = Run(BY_NAME["LARS32bit"], backend, params=[torch.zeros(5, device=backend.device)], lr=0.1).steps(1)
     torch.testing.assert_close(run.params[0], -0.1 * run.params[0].grad)
@@ -203,7 +207,7 @@ def test_lars_args_override_the_arguments():
     assert run.state_tensors()[0, "momentum_buffer"].dtype == torch.int8
 
 
-@every_backend
+@sampled(name="LARS32bit", interpreted=BY_NAME)
 def test_lars_momentum_can_be_scheduled_through_zero(backend):
     ours = Run(BY_NAME["LARS32bit"], backend, max_unorm=0)
     sgd = Run(BY_NAME["LARS32bit"], REFERENCE)
@@ -215,7 +219,7 @@ def test_lars_momentum_can_be_scheduled_through_zero(backend):
     assert_moved_alike(ours.params, sgd.params, ours.start)
 
 
-@every_backend
+@sampled(name="CAdamW", interpreted=BY_NAME)
 def test_cadamw_without_eps_takes_zero_and_tiny_gradients(backend):
     (param,) = weights([(3, 8)], device=backend.device)
     start = param.detach().clone()

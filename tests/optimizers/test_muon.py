@@ -8,13 +8,14 @@ import torch
 from support import textbook
 from support.optimizer_cases import (
     BY_NAME,
+    CPU,
     REFERENCE,
-    Backend,
+    WITHOUT_TRITON,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
     gradient,
+    sampled,
     through_a_file,
     weights,
 )
@@ -27,7 +28,8 @@ from mmopt_plugin.engine.state_size import trained_rules
 from mmopt_plugin.optimizers import report
 from tools.model_shapes import shapes_of
 
-MUON, CPU = BY_NAME["CautiousMuon"], Backend("cpu")
+MUON = BY_NAME["CautiousMuon"]
+without_triton = sampled(backends=WITHOUT_TRITON, name=MUON.name)
 AS_TORCHS = dict(cautious=False, normalize_rows=False, optim_bits=32)
 needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
@@ -212,7 +214,7 @@ def test_a_checkpoint_brings_the_choice_to_an_optimizer_without_names():
     assert parts_by_name(optimizer, model) == SANA_LIKE
 
 
-@every_backend
+@sampled(name=MUON.name, interpreted=[MUON.name], simulated=[])
 @pytest.mark.parametrize("products", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_parts_follow_the_textbook_in_each_dtype_of_the_products(products, backend, monkeypatch):
     monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: products)
@@ -226,7 +228,7 @@ def test_parts_follow_the_textbook_in_each_dtype_of_the_products(products, backe
     assert_moved_alike(run.steps(2).params, expected, run.start, 1e-4 if products == torch.float32 else 8e-2)
 
 
-@every_backend
+@sampled(name=MUON.name, interpreted=[MUON.name])
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-21, 1e-12, 1e15])
 def test_gradients_of_any_size_give_a_step_of_at_most_adamws(scale, backend):
     run, plain = (Run(MUON, backend, weight_decay=0.0) for _ in range(2))
@@ -238,17 +240,19 @@ def test_gradients_of_any_size_give_a_step_of_at_most_adamws(scale, backend):
     assert (run.snapshot()[0] - run.start[0]).square().mean().sqrt() <= 0.3 * 1e-2 * (scale > 0)
 
 
-def test_autocast_around_a_step_changes_nothing():
-    plain, inside = (Run(MUON, CPU) for _ in range(2))
+@without_triton
+def test_autocast_around_a_step_changes_nothing(backend):
+    plain, inside = (Run(MUON, backend) for _ in range(2))
     with torch.autocast("cpu", torch.bfloat16):
         inside.steps(2)
     assert_same_bits(inside.params, plain.steps(2).params)
 
 
+@without_triton
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_matrix_gets_the_same_bits_whichever_share_its_products(threads):
+def test_a_matrix_gets_the_same_bits_whichever_share_its_products(threads, backend):
     shapes = [(130, 67)] * 3 + [(128, 256)] * 3 + [(5, 7)] * 2
-    together, alone = (Run(MUON, CPU, shapes) for _ in range(2))
+    together, alone = (Run(MUON, backend, shapes) for _ in range(2))
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -260,6 +264,7 @@ def test_a_matrix_gets_the_same_bits_whichever_share_its_products(threads):
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 def test_the_products_are_batched_and_as_many_as_reported():
     run = Run(MUON, CPU, [(8, 24)] * 10 + [(24, 8)] * 10)
     run.set_gradients(0)
@@ -284,7 +289,7 @@ def test_the_temporaries_are_a_few_matrices():
 
 
 @needs_torchs
-@pytest.mark.parametrize("backend", [REFERENCE, CPU], ids=["reference", "cpu"])
+@without_triton
 def test_with_its_switches_off_it_is_torchs_muon_and_they_continue_each_other(backend):
     def torchs(lr):
         run = Run(MUON, REFERENCE, [(9, 40), (40, 9)])
@@ -306,7 +311,7 @@ def test_with_its_switches_off_it_is_torchs_muon_and_they_continue_each_other(ba
 
 @needs_torchs
 def test_an_lr_of_torchs_default_scaling_is_not_taken_over():
-    run = Run(MUON, CPU)
+    run = Run(MUON, REFERENCE)
     theirs = torch.optim.Muon(run.params, lr=0.5)
     run.set_gradients(0)
     theirs.step()

@@ -113,7 +113,7 @@ def test_another_override_of_bitsandbytes_is_refused(bitsandbytes):
     model = torch.nn.Embedding(80, 64)
     bitsandbytes.optim.GlobalOptimManager.get_instance().override_config(model.weight, "lr", 0.5)
     with pytest.raises(ValueError, match=r"GlobalOptimManager sets \['lr'\]"):
-        stepped(model, mmopt_plugin.AdamW8bit)
+        stepped(model, mmopt_plugin.AdamW8bit, backend="reference")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -2,43 +2,35 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
 from support.optimizer_cases import (
-    BACKENDS,
     BY_NAME,
     CASES,
+    CPU,
     DATA,
     DTYPES,
+    ONE_OF_EACH,
     REFERENCE,
     RELEASED,
-    Backend,
+    WITHOUT_TRITON,
     Case,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
-    every_case,
+    quickest,
+    sampled,
     through_a_file,
     weights,
 )
 
 RECORDED = torch.load(DATA / "checkpoints.pt", weights_only=True)
-CPU = Backend("cpu")
 SHAPES = [(9, 40), (7,)]
 
 
-@every_case
-@pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [
-        pytest.param(*backend.values, dtype, id=f"{backend.id}-{dtype}", marks=backend.marks)
-        for backend in BACKENDS
-        # The interpreter is slow, and bf16 has the most to resume: random bits as well as state.
-        for dtype in ([torch.bfloat16] if backend.values[0].interpreted else DTYPES)
-    ],
-)
+@sampled("case, dtype", itertools.product(CASES, DTYPES))
 def test_five_steps_and_five_more_equal_ten(case, backend, dtype):
     shapes = SHAPES[:1] if backend.interpreted else SHAPES
     whole = Run(case, backend, shapes, dtype, seed=3).steps(5)
@@ -49,9 +41,9 @@ def test_five_steps_and_five_more_equal_ten(case, backend, dtype):
     assert_same_bits(resumed.state_tensors(), whole.state_tensors())
 
 
-@every_case
-def test_loading_rewinds_a_running_optimizer_and_leaves_the_argument_alone(case):
-    run = Run(case, CPU, SHAPES).steps(2)
+@sampled("case", CASES, WITHOUT_TRITON)
+def test_loading_rewinds_a_running_optimizer_and_leaves_the_argument_alone(case, backend):
+    run = Run(case, backend, SHAPES).steps(2)
     saved, halfway, state = copy.deepcopy(run.optimizer.state_dict()), run.snapshot(), run.state_tensors()
     expected = run.steps(2, first=2).snapshot()
     run.set_weights(halfway)
@@ -71,8 +63,8 @@ def test_storage_settings_come_from_the_constructor_and_the_rest_from_the_checkp
 
 
 def test_load_hooks_run_as_in_torch():
-    run, seen = Run(BY_NAME["Lion"], CPU), []
-    saved = Run(BY_NAME["Lion"], CPU).steps(1).optimizer.state_dict()
+    run, seen = Run(BY_NAME["Lion"], REFERENCE), []
+    saved = Run(BY_NAME["Lion"], REFERENCE).steps(1).optimizer.state_dict()
     run.optimizer.register_load_state_dict_pre_hook(lambda _, wrapped: wrapped["inner"])
     run.optimizer.register_load_state_dict_post_hook(lambda optimizer: seen.append(len(optimizer.state)))
     run.optimizer.load_state_dict({"inner": saved})
@@ -85,7 +77,7 @@ SAME_ALGORITHM = [(a, b) for a in CASES for b in CASES if a.algorithm == b.algor
 @pytest.mark.parametrize(("source", "target"), SAME_ALGORITHM, ids=lambda case: case.name)
 def test_classes_of_one_algorithm_load_each_others(source, target):
     shapes = [*SHAPES, (6, 15, 1, 1)]
-    original = Run(source, CPU, shapes).steps(4)
+    original = Run(source, quickest(source), shapes).steps(4)
     modes = {
         key: source.name.startswith("CautiousCAME")
         for key in ("bias_correction", "cautious")
@@ -93,7 +85,7 @@ def test_classes_of_one_algorithm_load_each_others(source, target):
     }
     if modes:
         modes["step_limit"] = 1 if modes["cautious"] else None
-    resumed, halfway = Run(target, CPU, shapes, **modes), original.snapshot()
+    resumed, halfway = Run(target, REFERENCE, shapes, **modes), original.snapshot()
     resumed.set_weights(halfway)
     resumed.optimizer.load_state_dict(through_a_file(original.optimizer.state_dict()))
     code = torch.uint8 if target.name.endswith("4bit") else torch.int8
@@ -107,25 +99,25 @@ def test_classes_of_one_algorithm_load_each_others(source, target):
 
 
 def _from_another_shape(case):
-    return Run(case, CPU, [(9, 40), (8,)]).steps(1).optimizer.state_dict()
+    return Run(case, REFERENCE, [(9, 40), (8,)]).steps(1).optimizer.state_dict()
 
 
 def _from_a_transposed_shape(case):
-    return Run(case, CPU, [(40, 9), (7,)]).steps(1).optimizer.state_dict()
+    return Run(case, REFERENCE, [(40, 9), (7,)]).steps(1).optimizer.state_dict()
 
 
 def _from_fewer_parameters(case):
-    return Run(case, CPU, SHAPES[:1]).steps(1).optimizer.state_dict()
+    return Run(case, REFERENCE, SHAPES[:1]).steps(1).optimizer.state_dict()
 
 
 def _from_another_algorithm(case):
     other = BY_NAME["CAdamW" if case.algorithm == "Lion" else "Lion"]
-    return Run(other, CPU, SHAPES).steps(1).optimizer.state_dict()
+    return Run(other, REFERENCE, SHAPES).steps(1).optimizer.state_dict()
 
 
 def _from_torch(optimizer_class, steps=1, **settings):
     def saved(case):
-        run = Run(case, CPU, SHAPES)
+        run = Run(case, REFERENCE, SHAPES)
         run.optimizer = optimizer_class(run.params, lr=0.1, **settings)
         return run.steps(steps).optimizer.state_dict()
 
@@ -141,7 +133,7 @@ def _from_adam(case):
 
 def _edited(edit):
     def saved(case):
-        state_dict = Run(case, CPU, SHAPES, lr=0.123).steps(1).optimizer.state_dict()
+        state_dict = Run(case, REFERENCE, SHAPES, lr=0.123).steps(1).optimizer.state_dict()
         edit(state_dict)
         return state_dict
 
@@ -166,6 +158,7 @@ WRONG = {
     "extra": (_edited(lambda s: s["state"][1].update(_UNUSED_BY_A_VECTOR)), "parameter 1"),
     "model": (lambda case: torch.nn.Linear(1, 1).state_dict(), "not an optimizer's state dict"),
 }
+WITH_STATE = BY_NAME.keys() - {"LARS"}
 
 
 @pytest.mark.parametrize(
@@ -174,14 +167,15 @@ WRONG = {
         pytest.param(case, fault, id=f"{fault}-{case.name}")
         for case in CASES
         for fault in WRONG
-        if case.name != "LARS" and not (case.algorithm == "AdamW" and "adamw" in fault)
+        if case.name in (WITH_STATE if fault in ("shape", "transposed", "missing", "extra") else ONE_OF_EACH)
+        and not (case.algorithm == "AdamW" and "adamw" in fault)
     ],
 )
 def test_a_wrong_checkpoint_is_named_and_changes_nothing(case, fault):
     make, message = WRONG[fault]
     if case.name.endswith("4bit"):  # two codes share a byte
         message = message.replace("40, 9", "40, 5")
-    run, untouched = (Run(case, CPU, SHAPES).steps(2) for _ in range(2))
+    run, untouched = (Run(case, quickest(case), SHAPES).steps(2) for _ in range(2))
     with pytest.raises(ValueError, match=message):
         run.optimizer.load_state_dict(make(case))
     assert_same_bits(run.steps(1, first=2).params, untouched.steps(1, first=2).params)
@@ -193,7 +187,7 @@ def test_older_torchs_checkpoint_that_may_be_adams_is_announced_if_that_matters(
     saved = _from_torch(torch.optim.Adam, weight_decay=decay)(case)
     for group in saved["param_groups"]:
         group.pop("decoupled_weight_decay", None)
-    optimizer = Run(case, CPU, SHAPES).optimizer
+    optimizer = Run(case, REFERENCE, SHAPES).optimizer
     optimizer.load_state_dict(saved)
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.load_state_dict(optimizer.export_state_dict())
@@ -211,11 +205,15 @@ def _recorded_run(recorded, backend):
     return run
 
 
-@every_backend
-@pytest.mark.parametrize("name", RECORDED)
+@sampled(
+    "name, recording",
+    [(recorded["config"]["type"], key) for key, recorded in RECORDED.items()],
+    interpreted=[],
+    simulated=["Lion"],
+)
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_the_originals_checkpoints_take_the_recorded_next_step(name, saved_again, backend):
-    recorded = RECORDED[name]
+def test_the_originals_checkpoints_take_the_recorded_next_step(name, recording, saved_again, backend):
+    recorded = RECORDED[recording]
     run = _recorded_run(recorded, backend)
     run.optimizer.load_state_dict(recorded["state_dict"])
     if saved_again:
@@ -225,7 +223,7 @@ def test_the_originals_checkpoints_take_the_recorded_next_step(name, saved_again
         param.grad = None if index in recorded["frozen"] else grad.to(backend.device)
     run.optimizer.step()
     assert_moved_alike(
-        run.params, recorded["expected"], recorded["weights"], 2e-2 if "8bit" in name else 1e-3
+        run.params, recorded["expected"], recorded["weights"], 2e-2 if "8bit" in recording else 1e-3
     )
 
 
@@ -236,7 +234,7 @@ def test_onetrainers_name_for_sanas_8bit_codes_is_read():
     for chunks in coded:
         for chunk in chunks:
             chunk["value"] = chunk.pop("data")
-    sanas, onetrainers = _recorded_run(recorded, CPU), _recorded_run(recorded, CPU)
+    sanas, onetrainers = _recorded_run(recorded, REFERENCE), _recorded_run(recorded, REFERENCE)
     sanas.optimizer.load_state_dict(recorded["state_dict"])
     onetrainers.optimizer.load_state_dict(renamed)
     assert coded
@@ -244,7 +242,7 @@ def test_onetrainers_name_for_sanas_8bit_codes_is_read():
 
 
 def test_trailing_state_is_announced_in_one_line(caplog):
-    optimizer = _recorded_run(RECORDED["pixart_came"], CPU).optimizer
+    optimizer = _recorded_run(RECORDED["pixart_came"], REFERENCE).optimizer
     caplog.clear()
     for _ in range(2):
         optimizer.load_state_dict(RECORDED["pixart_came"]["state_dict"])
@@ -254,27 +252,27 @@ def test_trailing_state_is_announced_in_one_line(caplog):
 def test_a_lion_element_that_the_original_froze_moves_again():
     saved = copy.deepcopy(RECORDED["sana_lion"]["state_dict"])
     saved["state"][0]["exp_avg"][0, 0] = float("nan")
-    run = _recorded_run(RECORDED["sana_lion"], CPU)
+    run = _recorded_run(RECORDED["sana_lion"], REFERENCE)
     with pytest.warns(UserWarning, match="'exp_avg' of parameter 0"):
         run.optimizer.load_state_dict(saved)
     assert (run.steps(1).params[0] != 0).all()
 
 
 def test_came_pytorchs_half_precision_state_is_widened():
-    theirs = Run(BY_NAME["CAME"], CPU, dtype=torch.bfloat16)
+    theirs = Run(BY_NAME["CAME"], REFERENCE, dtype=torch.bfloat16)
     theirs.optimizer = pytest.importorskip("came_pytorch").CAME(theirs.params, lr=1e-3)
     saved = theirs.steps(2).optimizer.state_dict()
     saved["state"][0] = {k: v.bfloat16() if torch.is_tensor(v) else v for k, v in saved["state"][0].items()}
-    ours = Run(BY_NAME["CAME"], CPU, dtype=torch.bfloat16)
+    ours = Run(BY_NAME["CAME"], REFERENCE, dtype=torch.bfloat16)
     ours.optimizer.load_state_dict(saved)
     assert_same_bits([ours.state_tensors()[0, "exp_avg"]], [saved["state"][0]["exp_avg"].float()])
 
 
 def test_pytorch_optimizers_running_maximum_is_squared():
-    theirs, ours = (Run(BY_NAME["CAME"], CPU, SHAPES) for _ in range(2))
+    theirs, ours = (Run(BY_NAME["CAME"], REFERENCE, SHAPES) for _ in range(2))
     theirs.optimizer = pytest.importorskip("pytorch_optimizer").CAME(theirs.params, ams_bound=True)
     ours.optimizer.load_state_dict(theirs.steps(3).optimizer.state_dict())
-    expected = Run(BY_NAME["CAME"], CPU, SHAPES, ams_bound=True).steps(3).state_tensors()
+    expected = Run(BY_NAME["CAME"], REFERENCE, SHAPES, ams_bound=True).steps(3).state_tensors()
     for index in range(2):
         key = index, "max_exp_avg_sq"
         torch.testing.assert_close(ours.state_tensors()[key], expected[key], rtol=1e-4, atol=0)
@@ -283,15 +281,14 @@ def test_pytorch_optimizers_running_maximum_is_squared():
 
 def test_bitsandbytes_8bit_momentum_is_decoded():
     settings = dict(lr=0.1, momentum=0.9, max_unorm=0.02, min_8bit_size=64)
-    theirs, ours = (Run(Case("LARS32bit", "", 0, settings), CPU) for _ in range(2))
+    theirs, ours = (Run(Case("LARS32bit", "", 0, settings), REFERENCE) for _ in range(2))
     theirs.optimizer = pytest.importorskip("bitsandbytes.optim").LARS8bit(theirs.params, **settings)
     ours.optimizer.load_state_dict(theirs.steps(1).optimizer.state_dict())
     momentum = theirs.params[0].grad
     assert_moved_alike([ours.state_tensors()[0, "momentum_buffer"]], [momentum], [0 * momentum], 3e-2)
 
 
-@pytest.mark.parametrize("case", RELEASED, ids=lambda case: case.name)
-@pytest.mark.parametrize("backend", [REFERENCE, CPU], ids=["reference", "cpu"])
+@sampled("case", RELEASED, WITHOUT_TRITON)
 def test_format_version_1_keeps_loading(case, backend):
     """The file is never written again. A later format adds its own file, and a migration."""
     recorded = torch.load(DATA / "format_1.pt", weights_only=True)[case.name]
@@ -312,7 +309,7 @@ def test_format_version_1_keeps_loading(case, backend):
 
 
 def test_an_optimizer_built_from_anothers_groups_loads_its_own_checkpoint():
-    run = Run(BY_NAME["Lion"], CPU)
+    run = Run(BY_NAME["Lion"], REFERENCE)
     run.optimizer = BY_NAME["PytorchLARS"].cls(run.optimizer.param_groups, momentum=0.9)
     run.optimizer.load_state_dict(run.steps(1).optimizer.state_dict())
     assert run.optimizer.param_groups[0]["algorithm"] == "LARS"
@@ -320,21 +317,21 @@ def test_an_optimizer_built_from_anothers_groups_loads_its_own_checkpoint():
 
 @pytest.mark.parametrize("name", ["RMSprop32bit", "Adagrad32bit", "Lion32bit", "AdamW32bit"])
 def test_other_bitsandbytes_optimizers_do_not_pass_for_lars(name):
-    theirs = Run(BY_NAME["LARS32bit"], CPU)
+    theirs = Run(BY_NAME["LARS32bit"], REFERENCE)
     theirs.optimizer = getattr(pytest.importorskip("bitsandbytes.optim"), name)(theirs.params, lr=0.1)
     with pytest.raises(ValueError, match="another algorithm"):
-        Run(BY_NAME["LARS32bit"], CPU).optimizer.load_state_dict(theirs.steps(1).optimizer.state_dict())
+        Run(BY_NAME["LARS32bit"], REFERENCE).optimizer.load_state_dict(theirs.steps(1).optimizer.state_dict())
 
 
 def test_a_bitsandbytes_lars_that_never_stepped_is_still_lars():
     theirs = pytest.importorskip("bitsandbytes.optim").LARS32bit(weights([(9, 40)]), 0.1, 0.8, dampening=0.1)
-    optimizer = Run(BY_NAME["LARS32bit"], CPU).optimizer
+    optimizer = Run(BY_NAME["LARS32bit"], REFERENCE).optimizer
     optimizer.load_state_dict(theirs.state_dict())
     assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["dampening"]) == (0.8, 0.1)
 
 
 def test_live_groups_that_a_wrapper_saves_load_as_plain_values():
-    optimizer = Run(BY_NAME["CautiousCAME"], CPU, SHAPES).optimizer
+    optimizer = Run(BY_NAME["CautiousCAME"], REFERENCE, SHAPES).optimizer
     torch.save(dict(optimizer.param_groups[0], params=[]), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert loaded["cautious"] is True and set(map(type, loaded)) == {str}

@@ -6,15 +6,15 @@ import pytest
 import torch
 from support.optimizer_cases import (
     BY_NAME,
-    CASES,
+    COMPILED,
+    CPU,
     DTYPES,
+    FUSED,
     REFERENCE,
-    Backend,
     Run,
     assert_moved_alike,
-    every_backend,
-    every_fused_backend,
     noise,
+    sampled,
 )
 
 from mmopt_plugin.state.codes import HalfCode, Int4Code, Int8Code
@@ -88,7 +88,7 @@ def test_the_4bit_code_picks_a_neighbouring_level_without_bias(values, half_bloc
         assert ((ours.mean(0) - exact).abs() <= 5 * spacing / 2 / math.sqrt(400)).all()
 
 
-@every_fused_backend
+@sampled(backends=FUSED, name="CautiousCAME-4bit", interpreted=BY_NAME)
 @pytest.mark.parametrize("shape", [(5, 260), (7, 33), (6, 1), (4, 5, 3, 3)], ids=str)
 def test_the_kernels_write_the_references_4bit_codes(shape, backend):
     settings = dict(block_size=2048, min_8bit_size=0)
@@ -103,7 +103,7 @@ def test_the_kernels_write_the_references_4bit_codes(shape, backend):
 @pytest.mark.parametrize(("saved_bits", "bits"), [(4, 8), (4, 32), (8, 4), (32, 4)])
 def test_4_bits_convert_to_and_from_the_others(saved_bits, bits):
     saved, loaded = (
-        Run(BY_NAME["CautiousCAME"], Backend("cpu"), [(9, 5, 3, 3)], optim_bits=each)
+        Run(BY_NAME["CautiousCAME"], REFERENCE, [(9, 5, 3, 3)], optim_bits=each)
         for each in (saved_bits, bits)
     )
     loaded.optimizer.load_state_dict(saved.steps(3).optimizer.state_dict())
@@ -112,15 +112,15 @@ def test_4_bits_convert_to_and_from_the_others(saved_bits, bits):
     assert (ours - theirs).abs().max() <= theirs.abs().max() * {4: 1 / 14, 8: 1 / 127, 32: 0}[bits]
 
 
-@every_backend
-@pytest.mark.parametrize(
-    ("name", "settings"),
+@sampled(
+    "name, settings",
     [
         ("AdamW8bit", dict(betas=(0.9, 0.999))),
         ("AdamW8bit", dict(betas=(0.99, 0.999))),
         ("CAME8BitWrapper", {}),
         ("LARS8bit", {}),
     ],
+    interpreted=["AdamW8bit"],
 )
 def test_a_weight_stops_once_its_gradient_is_zero_beside_live_ones(name, settings, backend):
     if backend.interpreted and settings != dict(betas=(0.9, 0.999)):
@@ -145,8 +145,9 @@ def test_the_fp16_code(values):
 
 
 @st.composite
-def problems(draw):
-    case = draw(st.sampled_from(CASES))
+def problems(draw, pairs):
+    name, dtype = draw(st.sampled_from(pairs))
+    case = BY_NAME[name]
     beta = st.floats(0.05, 0.99)
     settings = dict(weight_decay=draw(st.floats(0, 0.2)), seed=draw(st.integers(0, 2**64)))
     settings.update(
@@ -170,7 +171,7 @@ def problems(draw):
     return (
         case,
         settings,
-        draw(st.sampled_from(DTYPES)),
+        dtype,
         draw(st.lists(st.tuples(shape, layout), min_size=1, max_size=3)),
     )
 
@@ -182,11 +183,13 @@ def laid_out(values, layout):
     return values.permute(order).contiguous().permute(order) if layout == "reversed" else values
 
 
-@every_fused_backend
+@sampled(backends=FUSED, name="CautiousCAME", simulated=[], slow=True)
 @pytest.mark.usefixtures("fp32_products")
 def test_fused_steps_equal_the_reference(backend):
-    @seeded(300 if backend.name == "cpu" else 25)
-    @hypothesis.given(problems())
+    pairs = [(name, dtype) for dtype in DTYPES for name in (COMPILED[dtype] if backend == CPU else BY_NAME)]
+
+    @seeded(300 if backend == CPU else 25)
+    @hypothesis.given(problems(pairs))
     def check(problem):
         case, settings, dtype, tensors = problem
         shapes = [shape for shape, _ in tensors]

@@ -7,7 +7,7 @@ from support.optimizer_cases import (
     BY_NAME,
     CASES,
     DATA,
-    Backend,
+    REFERENCE,
     Run,
     assert_moved_alike,
     assert_same_bits,
@@ -16,7 +16,6 @@ from support.optimizer_cases import (
 
 from mmopt_plugin import build_optimizer
 
-CPU = Backend("cpu")
 SHAPES = [(9, 40), (7,)]
 CONVOLUTIONS = [(6, 15, 1, 1), (4, 3, 3, 3)]
 
@@ -35,7 +34,7 @@ CONVOLUTIONS = [(6, 15, 1, 1), (4, 3, 3, 3)]
     ],
 )
 def test_the_public_packages_take_our_next_step(name, settings, package, their_name):
-    ours, theirs = (Run(BY_NAME[name], CPU, SHAPES + CONVOLUTIONS, **settings) for _ in range(2))
+    ours, theirs = (Run(BY_NAME[name], REFERENCE, SHAPES + CONVOLUTIONS, **settings) for _ in range(2))
     halfway = ours.steps(4).snapshot()
     theirs.set_weights(halfway)
     theirs.optimizer = getattr(pytest.importorskip(package), their_name)(theirs.params, lr=123.0)
@@ -56,7 +55,7 @@ def test_the_public_packages_take_our_next_step(name, settings, package, their_n
 )
 def test_the_layout_is_that_of_the_originals_recorded_checkpoints(name, recording):
     recorded = torch.load(DATA / "checkpoints.pt", weights_only=True)[recording]
-    run = Run(BY_NAME[name], CPU, [weight.shape for weight in recorded["weights"]]).steps(2)
+    run = Run(BY_NAME[name], REFERENCE, [weight.shape for weight in recorded["weights"]]).steps(2)
     exported = run.optimizer.export_state_dict()
     for index, theirs in recorded["state_dict"]["state"].items():
         layouts = [
@@ -74,7 +73,7 @@ def test_the_layout_is_that_of_the_originals_recorded_checkpoints(name, recordin
     "case", [case for case in CASES if case.algorithm != "Muon"], ids=lambda case: case.name
 )
 def test_an_export_is_unquantised_changes_nothing_and_loads_back(case):
-    run, resumed = (Run(case, CPU, SHAPES) for _ in range(2))
+    run, resumed = (Run(case, REFERENCE, SHAPES) for _ in range(2))
     state, halfway = run.steps(3).state_tensors(), run.snapshot()
     exported = run.optimizer.export_state_dict()
     resumed.optimizer.load_state_dict(through_a_file(exported))
@@ -118,7 +117,7 @@ ORIGINALS = {
 def test_an_original_reads_our_state_dict_rightly_or_raises_before_a_weight_moves(name, their_name, shapes):
     if their_name.endswith("Muon"):
         shapes = shapes[:1]
-    ours, theirs = (Run(BY_NAME[name], Backend("reference"), shapes) for _ in range(2))
+    ours, theirs = (Run(BY_NAME[name], REFERENCE, shapes) for _ in range(2))
     halfway = ours.steps(2).snapshot()
     theirs.set_weights(halfway)
     theirs.optimizer = original(their_name, theirs.params)
@@ -149,14 +148,16 @@ def test_our_zero_guards_its_state_too():
         ours.step()
         ours.consolidate_state_dict()
         theirs.load_state_dict(ours.state_dict())
-    with pytest.raises(TypeError):
+    before = [param.detach().clone() for param in model.parameters()]
+    with pytest.raises(ValueError, match="too many values"):  # the guard is in its betas
         theirs.step()
+    assert_same_bits(list(model.parameters()), before)
 
 
 @pytest.mark.parametrize("how", ["export", "load"])
 def test_corrected_came_continues_uncorrected_with_steps_of_the_same_size(how):
-    ours = Run(BY_NAME["CautiousCAME"], Backend("reference"), SHAPES, cautious=False, step_limit=None)
-    theirs = Run(BY_NAME["CAMEWrapper"], Backend("reference"), SHAPES)
+    ours = Run(BY_NAME["CautiousCAME"], REFERENCE, SHAPES, cautious=False, step_limit=None)
+    theirs = Run(BY_NAME["CAMEWrapper"], REFERENCE, SHAPES)
     halfway = ours.steps(100).snapshot()
     theirs.set_weights(halfway)
     if how == "export":
@@ -167,7 +168,7 @@ def test_corrected_came_continues_uncorrected_with_steps_of_the_same_size(how):
 
 @pytest.mark.parametrize("shape", [(7,), (6, 15, 1, 1)], ids=["by AdamW", "a convolution"])
 def test_muon_refuses_an_export_that_torchs_cannot_read(shape):
-    optimizer = Run(BY_NAME["CautiousMuon"], Backend("reference"), [(9, 40), shape]).steps(1).optimizer
+    optimizer = Run(BY_NAME["CautiousMuon"], REFERENCE, [(9, 40), shape]).steps(1).optimizer
     with pytest.raises(ValueError, match=r"torch\.optim\.Muon"):
         optimizer.export_state_dict()
 
@@ -175,7 +176,9 @@ def test_muon_refuses_an_export_that_torchs_cannot_read(shape):
 def test_a_convolution_factored_by_rows_gets_sanas_second_moment():
     """On gradients of rank one, the factors lose nothing."""
     grad = torch.outer(torch.arange(1.0, 5), torch.arange(1.0, 28)).view(4, 3, 3, 3)
-    runs = [Run(BY_NAME["CAMEWrapper"], CPU, [grad.shape], factoring=rule) for rule in ("rows", "matrix")]
+    runs = [
+        Run(BY_NAME["CAMEWrapper"], REFERENCE, [grad.shape], factoring=rule) for rule in ("rows", "matrix")
+    ]
     for run in runs:
         run.params[0].grad = grad
         run.optimizer.step()

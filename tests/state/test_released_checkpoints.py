@@ -29,8 +29,10 @@ def archive(tmp_path_factory):
     return root
 
 
-@pytest.fixture
-def folder(archive, run, fp32_products):
+@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def folder(request, archive, run, fp32_products):
+    if request.param == "reference":  # the programs and the pickles say backend="auto"
+        request.getfixturevalue("no_cpu_kernels")
     with group_of_one():
         yield archive / "-".join(run)
 

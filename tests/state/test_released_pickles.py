@@ -2,19 +2,19 @@
 
 import pytest
 import torch
-from support.optimizer_cases import DATA, RELEASED, Backend, Run, assert_moved_alike
+from support.optimizer_cases import BF16, DATA, RELEASED, WITHOUT_TRITON, Run, assert_moved_alike, sampled
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pickled():
     return torch.load(DATA / "format_1_pickled.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("case", RELEASED, ids=lambda case: case.name)
-def test_a_pickled_optimizer_continues(case, pickled):
+@sampled("case", RELEASED, WITHOUT_TRITON, dtype=BF16)
+def test_a_pickled_optimizer_continues(case, backend, pickled):
     optimizer, expected = pickled[case.name]
-    run = Run(case, Backend("cpu"), params=optimizer.param_groups[0]["params"])
-    run.optimizer = optimizer
+    run = Run(case, backend, params=optimizer.param_groups[0]["params"])
+    run.optimizer, optimizer.param_groups[0]["backend"] = optimizer, backend.name
     assert (type(optimizer), optimizer.nonfinite_count) == (case.cls, 1)
     assert_moved_alike(run.steps(2, first=2).params, expected, run.start)
 

@@ -6,20 +6,18 @@ import itertools
 import pytest
 import torch
 from support.optimizer_cases import (
-    BACKENDS,
+    BF16,
     BY_NAME,
     CASES,
-    DISTINCT,
+    CPU,
+    FUSED,
     HALF_DTYPES,
     REFERENCE,
-    Backend,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_backend,
-    every_case,
-    every_fused_backend,
     noise,
+    sampled,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,7 +27,7 @@ every_half_dtype = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 
 
 def distance_from_ones(case, backend, dtype, **settings):
-    param = torch.ones(256, 256, dtype=dtype, device=backend.device)
+    param = torch.ones(80, 256, dtype=dtype, device=backend.device)
     if case.algorithm == "LARS":  # capped, an update would be 4e-7: three of fp32's own steps at 1.0
         settings.update(max_unorm=0, momentum=case.settings["momentum"])
     optimizer = case.cls([param], lr=2e-5, backend=backend.name, **settings)
@@ -40,29 +38,26 @@ def distance_from_ones(case, backend, dtype, **settings):
     return (1 - param.double()).mean().item()
 
 
-def long_runs():
-    """200 steps take the interpreter up to half a minute, so `make test` gives it only one optimizer."""
-    for case, backend in itertools.product(CASES, BACKENDS):
-        interpreted = backend.values[0].interpreted
-        has_own_kernels = case in DISTINCT and case.name != "CAME"
-        if case.algorithm != "DoWG" and (has_own_kernels or not interpreted):
-            marks = [*backend.marks, *[pytest.mark.slow] * (interpreted and case.name != "Lion8bit")]
-            yield pytest.param(case, *backend.values, id=f"{case.name}-{backend.id}", marks=marks)
-
-
 @functools.cache
 def distance_in_fp64(name):
     return distance_from_ones(BY_NAME[name], REFERENCE, torch.float64)
 
 
-@pytest.mark.parametrize(("case", "backend"), list(long_runs()))
+@pytest.mark.slow
+@sampled(
+    "case",
+    [case for case in CASES if case.algorithm != "DoWG"],
+    dtype=BF16,
+    interpreted=["Lion"],
+    simulated=["LARS"],
+)
 def test_bf16_ones_move_as_far_as_in_fp64(case, backend):
     expected = distance_in_fp64(case.name)
     assert distance_from_ones(case, backend, torch.bfloat16) == pytest.approx(expected, rel=0.05)
 
 
 def test_without_stochastic_rounding_they_do_not_move():
-    assert distance_from_ones(BY_NAME["Lion"], Backend("cpu"), torch.bfloat16, stochastic_rounding=False) == 0
+    assert distance_from_ones(BY_NAME["Lion"], CPU, torch.bfloat16, stochastic_rounding=False) == 0
 
 
 def after_one_step(backend, dtype, start, change, **settings):
@@ -74,9 +69,8 @@ def after_one_step(backend, dtype, start, change, **settings):
     return param.cpu()
 
 
-@every_backend
-@pytest.mark.parametrize(
-    ("dtype", "value", "gap"),
+@sampled(
+    "dtype, value, gap",
     [
         (torch.bfloat16, 1.0, 2**-7),
         (torch.bfloat16, -3.0, -(2**-6)),
@@ -85,6 +79,8 @@ def after_one_step(backend, dtype, start, change, **settings):
         (torch.float16, 0.0, -(2**-24)),  # subnormal
         (torch.float16, 2**-14, -(2**-24)),
     ],
+    name="LARS",
+    interpreted=BY_NAME,
 )
 def test_rounds_to_a_neighbour_without_bias(dtype, value, gap, backend):
     start = torch.full((40_000,), value)
@@ -93,8 +89,7 @@ def test_rounds_to_a_neighbour_without_bias(dtype, value, gap, backend):
     assert (result != value).double().mean().item() == pytest.approx(1 / 8, abs=0.007)  # 4 sigma
 
 
-@every_half_dtype
-@every_fused_backend
+@sampled("dtype", HALF_DTYPES, FUSED, name="LARS", interpreted=BY_NAME)
 def test_back_ends_round_with_the_same_bits(dtype, backend):
     start = (noise((5000,), 0) * 10 ** (2 * noise((5000,), 1)).clamp(-7, 2)).to(dtype).float()
     change = (noise((5000,), 2) * start.abs()).to(dtype).float() / 1024
@@ -104,8 +99,7 @@ def test_back_ends_round_with_the_same_bits(dtype, backend):
     assert_same_bits([nearest], [(start + change).to(dtype)])
 
 
-@every_half_dtype
-@every_backend
+@sampled("dtype", HALF_DTYPES, name="Lion")
 def test_non_finite_weights_stay_what_they_are(dtype, backend):
     param = torch.tensor([float("nan"), float("inf"), -float("inf")] * 20, dtype=dtype, device=backend.device)
     expected, param.grad = param.clone(), torch.ones_like(param)
@@ -128,9 +122,7 @@ def test_random_bits_differ_by_seed_step_and_parameter():
     assert correlations.abs().max() < 0.03  # 4 sigma
 
 
-@every_case
-@every_half_dtype
-@every_fused_backend
+@sampled("case, dtype", itertools.product(CASES, HALF_DTYPES), FUSED, interpreted=BY_NAME)
 @pytest.mark.usefixtures("fp32_products")
 def test_replicas_agree_with_each_other_and_the_reference(case, dtype, backend):
     runs = []

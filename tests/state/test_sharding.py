@@ -6,22 +6,34 @@ import pytest
 import torch
 from support import sharded_runs as on_rank
 from support.optimizer_cases import (
+    BF16,
     BY_NAME,
+    COMPILED,
+    CPU,
     DATA,
     DISTINCT,
+    FP32,
+    ONE_OF_EACH,
     RELEASED,
-    Backend,
     Run,
-    every_case,
     every_distinct_case,
-    weights,
 )
 from support.processes import Ranks
 
 from tools.benchmarks.sharding import cost_per_rank
 from tools.model_shapes import shapes_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:factoring")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:factoring")]
+one_of_each = pytest.mark.parametrize("name", ONE_OF_EACH)
+
+
+def compiled_once(name, dtype):
+    """Fill Numba's cache here, or each rank would compile the same kernels."""
+    Run(BY_NAME[name], CPU, on_rank.SHAPES, dtype).steps(1)
+
+
+def narrowest_dtype(name):
+    return BF16 if name in COMPILED[BF16] else FP32
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +44,15 @@ def ranks():
         pool.stop()
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", [2, 3])
-def test_fsdp2_gives_the_single_process_result_on_fused_kernels(case, dtype, size, ranks):
-    Run(case, Backend("cpu"), [(9, 40), (7,)], dtype).steps(1)  # compile once, not on every rank
-    for backends, _ in ranks[size].run(on_rank.follows_one_process, case.name, dtype, {}):
-        assert backends.get("reference", 0) == (7 * 15 + 5 * 27 if case.name == "CAME" else 0)
+@pytest.mark.parametrize(
+    ("name", "dtype", "size"),
+    [(name, dtype, 2 + i % 2) for dtype in (FP32, BF16) for i, name in enumerate(COMPILED[dtype])],
+    ids=str,
+)
+def test_fsdp2_gives_the_single_process_result_on_fused_kernels(name, dtype, size, ranks):
+    compiled_once(name, dtype)
+    for backends, _ in ranks[size].run(on_rank.follows_one_process, name, dtype, {}):
+        assert backends.get("reference", 0) == (7 * 15 + 5 * 27 if name == "CAME" else 0)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +76,7 @@ def test_so_does_the_reference_path(name, settings, ranks):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
     "name",
-    ["CAME8BitWrapper", "CautiousCAME-4bit", "CautiousMuon", "AdamW8bit", "Lion8bit", "DoWG8bit", "LARS8bit"],
+    ["CautiousCAME-4bit", "CautiousMuon", "AdamW8bit", "DoWG8bit", "LARS8bit"],
 )
 def test_so_do_the_triton_kernels(name, ranks):
     arguments = name, torch.bfloat16, dict(backend="triton"), None, [(11, 40), (1, 72)]
@@ -71,18 +85,18 @@ def test_so_do_the_triton_kernels(name, ranks):
     ] * 2
 
 
-@every_distinct_case
-def test_ranks_on_different_back_ends_still_agree(case, ranks):
-    first, second = ranks[2].run(on_rank.follows_with_a_back_end_per_rank, case.name)
+@one_of_each
+def test_ranks_on_different_back_ends_still_agree(name, ranks):
+    first, second = ranks[2].run(on_rank.follows_with_a_back_end_per_rank, name)
     assert "cpu" in first and "cpu" not in second
 
 
-@every_distinct_case
-def test_a_mesh_that_replicates_and_shards(case, ranks):
-    results = ranks[4].run(on_rank.follows_one_process, case.name, torch.bfloat16, {}, (2, 2))
+@one_of_each
+def test_a_mesh_that_replicates_and_shards(name, ranks):
+    results = ranks[4].run(on_rank.follows_one_process, name, narrowest_dtype(name), {}, (2, 2))
     assert len({digest for _, digest in results}) == 1
-    if case.skips_whole_tensors:
-        assert ranks[4].run(on_rank.skips_a_bad_gradient_of_the_last_rank, case.name, (2, 2)) == [2] * 4
+    if BY_NAME[name].skips_whole_tensors:
+        assert ranks[4].run(on_rank.skips_a_bad_gradient_of_the_last_rank, name, (2, 2)) == [2] * 4
 
 
 @every_distinct_case
@@ -123,7 +137,7 @@ def test_unsupported_placements_are_an_error(ranks):
 
 @pytest.mark.parametrize("case", [*DISTINCT, BY_NAME["LARS"]], ids=lambda case: case.name)  # no momentum
 def test_distributed_checkpoints_resume_exactly_and_reshard(case, ranks, tmp_path):
-    dtype = torch.bfloat16 if "8" in case.name else torch.float32
+    dtype = narrowest_dtype(case.name)
 
     def resume(size, load_from, folder):
         previous = load_from and tmp_path / load_from
@@ -168,8 +182,9 @@ def test_stepping_in_backward_is_refused_for_replicas(ranks):
     assert ranks[2].run(on_rank.refuses_to_step_in_backward) == [None] * 2
 
 
-@pytest.mark.parametrize(("name", "sums"), [("CautiousCAME", 2), ("CautiousMuon", 2), ("AdamW", 1)])
-@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "sums", "micro_batches"), [("CautiousCAME", 2, 2), ("CautiousMuon", 2, 1), ("AdamW", 1, 2)]
+)
 def test_fsdp2_steps_in_backward_with_one_message_for_each_bucket_and_pass(name, sums, micro_batches, ranks):
     all_reduces = ranks[2].run(on_rank.steps_in_backward_as_in_a_plain_step, name, None, micro_batches)
     assert all_reduces == [3 * sums] * 2
@@ -188,9 +203,9 @@ def test_a_clip_in_backward_is_one_processs_for_one_more_message_a_bucket(size, 
         assert all_reduces == 3 * messages + 10 * bool(mesh_shape)  # FSDP2 has its own for replicas
 
 
-@every_distinct_case
-def test_ddp_replicas_stay_identical_in_bf16(case, ranks):
-    assert len(set(ranks[3].run(on_rank.replica_weights, case.name))) == 1
+@pytest.mark.parametrize("name", COMPILED[BF16])
+def test_ddp_replicas_stay_identical_in_bf16(name, ranks):
+    assert len(set(ranks[3].run(on_rank.replica_weights, name))) == 1
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
@@ -205,27 +220,3 @@ def test_fsdp1_gets_one_warning_where_it_changes_the_rule(use_orig_params, ranks
 def test_fsdp1_is_refused_where_no_original_does_the_same(name, use_orig_params, ranks):
     for message in ranks[2].run(on_rank.refusal_under_fsdp1, name, use_orig_params):
         assert "FSDP1" in message and "fully_shard" in message
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"), [("CautiousCAME", {}), ("CautiousMuon", {}), ("CAMEWrapper", dict(cautious=True))]
-)
-def test_a_flat_buffer_is_refused_at_every_step_but_dropping_a_groups_matrices_is_not(name, settings):
-    run = Run(BY_NAME[name], Backend("reference"), [(4, 4), (4,)], **settings)
-    del run.optimizer.param_groups[0]["params"][0]
-    run.steps(1)
-    (flat,) = run.optimizer.param_groups[0]["params"] = weights([(20,)])
-    flat.grad = torch.ones(20)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="DeepSpeed"):
-            run.optimizer.step()
-    assert torch.equal(flat, *weights([(20,)]))
-
-
-def test_weights_swapped_for_a_flat_buffer_get_one_warning(recwarn):
-    optimizer = BY_NAME["LARS"].cls(weights([(4, 4), (4,)]), lr=0.1)
-    (flat,) = optimizer.param_groups[0]["params"] = weights([(20,)])
-    for _ in range(2):
-        flat.grad = torch.ones(20)
-        optimizer.step()
-    assert ["DeepSpeed" in str(warning.message) for warning in recwarn] == [True]

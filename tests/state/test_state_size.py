@@ -4,7 +4,16 @@ import re
 
 import pytest
 import torch
-from support.optimizer_cases import BY_NAME, REFERENCE, Backend, Case, Run, every_case, noise
+from support.optimizer_cases import (
+    BY_NAME,
+    REFERENCE,
+    WITHOUT_TRITON,
+    Case,
+    Run,
+    every_case,
+    noise,
+    sampled,
+)
 
 from mmopt_plugin.optimizers import report
 from tools.model_shapes import shapes_of
@@ -58,15 +67,14 @@ def test_which_tensors_are_quantised(name, shape, quantised):
     assert any(tensor.dtype == torch.int8 for tensor in state.values()) == quantised
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON)
 @pytest.mark.parametrize("active_share", [1.0, 0.05], ids=["dense", "embedding-like"])
 def test_8bit_came_moves_within_3_percent_of_fp32(active_share, backend):
     shape, used = (400, 64), 300
     params = [torch.zeros(shape) for _ in range(2)]
     names = "CAMEWrapper", "CAME8BitWrapper"
     runs = [
-        Run(Case(n, "", 0, dict(lr=1e-4)), Backend(backend), params=[p])
-        for n, p in zip(names, params, strict=True)
+        Run(Case(n, "", 0, dict(lr=1e-4)), backend, params=[p]) for n, p in zip(names, params, strict=True)
     ]
     generator, drift = torch.Generator().manual_seed(0), 0.2 * noise(shape, 0)
     for _ in range(300):
@@ -82,9 +90,9 @@ def test_8bit_came_moves_within_3_percent_of_fp32(active_share, backend):
     assert not quantised[used:].any()
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@sampled(backends=WITHOUT_TRITON, name="Lion8bit")
 def test_a_block_that_decays_to_nothing_stays_finite(backend):
-    run = Run(BY_NAME["Lion8bit"], Backend(backend), betas=(0.1, 0.1)).steps(1)
+    run = Run(BY_NAME["Lion8bit"], backend, betas=(0.1, 0.1)).steps(1)
     run.params[0].grad.zero_()
     for _ in range(50):
         run.optimizer.step()

@@ -11,8 +11,8 @@ import torch
 import mmopt_plugin
 
 DATA = Path(__file__).parents[1] / "data"
-HALF_DTYPES = [torch.bfloat16, torch.float16]
-DTYPES = [torch.float32, *HALF_DTYPES]
+FP32, BF16, FP16 = DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+HALF_DTYPES = [BF16, FP16]
 
 
 @dataclass(frozen=True)
@@ -78,22 +78,92 @@ _interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
     reason="needs Triton's interpreter",
 )
-REFERENCE = Backend("reference")
+REFERENCE, CPU = Backend("reference"), Backend("cpu")
 TRITON = [
     pytest.param(Backend("triton"), id="triton", marks=_interpreter),
     pytest.param(Backend("triton", "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
-FUSED = [pytest.param(Backend("cpu"), id="cpu"), *TRITON]
+FUSED = [pytest.param(CPU, id="cpu"), *TRITON]
 BACKENDS = [
     pytest.param(REFERENCE, id="reference"),
     pytest.param(Backend("reference", "cuda"), id="cuda-reference", marks=pytest.mark.gpu),
     *FUSED,
 ]
+WITHOUT_TRITON = [BACKENDS[0], FUSED[0]]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_distinct_case = pytest.mark.parametrize("case", DISTINCT, ids=lambda case: case.name)
 every_fused_backend = pytest.mark.parametrize("backend", FUSED)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+# Each variant of a kernel takes seconds to compile, so all tests share these samples of case and dtype.
+# Numba's has every kernel and state format in fp32, and every algorithm in half precision.
+COMPILED = {
+    FP32: list(BY_NAME),
+    BF16: ["CautiousCAME", "CautiousCAME-4bit", "CautiousMuon", "AdamW8bit", "Lion", "DoWG8bit", "LARS"],
+    FP16: ["CAME8BitWrapper", "AdamW", "Lion", "LARS"],
+}
+# The part of it that `make test` compiles. The rest is slow.
+QUICK = {
+    FP32: ["CAMEWrapper", "CAME8BitWrapper", "CAME", "CautiousCAME", "AdamW", "Lion"],
+    BF16: ["Lion"],
+    FP16: [],
+}
+# The simulated card's has every kernel, state format and dtype.
+SIMULATED = {
+    FP32: ["CAMEWrapper", "CautiousCAME", "CautiousMuon", "AdamW", "Lion", "CAdamW", "DoWG", "LARS32bit"],
+    BF16: ["CautiousCAME-4bit", "AdamW8bit", "Lion8bit", "LARS"],
+    FP16: ["CAME8BitWrapper", "LARS"],
+}
+# For tests of what all classes share: one with hand-written kernels, and one whose kernels are generated.
+REPRESENTATIVE = ["CautiousCAME", "Lion"]
+# One for each algorithm, with the most compact state.
+ONE_OF_EACH = ["CautiousCAME", "CautiousMuon", "AdamW8bit", "Lion8bit", "CAdamW", "DoWG8bit", "LARS8bit"]
+
+
+def quickest(case, dtype=FP32):
+    """The CPU's kernels if `make test` compiles them anyway, and otherwise the reference."""
+    return CPU if case.name in QUICK[dtype] else REFERENCE
+
+
+def sampled(
+    arguments="",
+    rows=((),),
+    backends=BACKENDS,
+    *,
+    name=None,
+    dtype=FP32,
+    interpreted=REPRESENTATIVE,
+    simulated=BY_NAME,
+    slow=False,
+):
+    """Parametrize a test by these arguments and ``backend``, keeping to the samples above.
+
+    The reference runs every row, and so does a real card. The interpreter, which pays for every step, runs
+    only the cases named in ``interpreted``. A test whose shapes or settings need variants of their own names
+    fewer in ``simulated``, or says that its kernels are ``slow``. ``name`` and ``dtype`` stand in where a
+    row has no such argument and no ``case``.
+    """
+    arguments, params = arguments.replace(",", " ").split(), []
+    for row in rows:
+        row = row if isinstance(row, tuple) else (row,)
+        given = dict(name=name, dtype=dtype) | dict(zip(arguments, row, strict=True))
+        case, row_dtype = given["case"].name if "case" in given else given["name"], given["dtype"]
+        for each in backends:
+            (backend,), marks = each.values, list(each.marks)
+            is_compiled = case in COMPILED[row_dtype]
+            if backend.device == "cuda":
+                on_the_card = case in simulated and case in SIMULATED[row_dtype]
+                if not (is_compiled if backend.name == "reference" else on_the_card):
+                    marks.append(pytest.mark.exhaustive)
+            elif backend != REFERENCE:
+                if not is_compiled or (backend.interpreted and case not in interpreted):
+                    continue
+                if slow or case not in QUICK[row_dtype]:
+                    marks.append(pytest.mark.slow)
+            labels = [value.name if isinstance(value, Case) else str(value) for value in row]
+            params.append(pytest.param(*row, backend, id="-".join([*labels, each.id]), marks=marks))
+    return pytest.mark.parametrize([*arguments, "backend"], params)
 
 
 def noise(shape, seed):

@@ -17,7 +17,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin import build_optimizer, step_in_backward
 from mmopt_plugin.optimizers import report
-from support.optimizer_cases import BY_NAME, assert_moved_alike, assert_same_bits, gradient, noise, weights
+from support.optimizer_cases import (
+    BY_NAME,
+    COMPILED,
+    assert_moved_alike,
+    assert_same_bits,
+    gradient,
+    noise,
+    weights,
+)
 
 # Uneven shards, shards that are empty on all ranks but one, vectors, and both kinds of convolution.
 SHAPES = [(11, 40), (1, 70), (2, 50), (7,), (1,), (7, 15, 1, 1), (5, 3, 3, 3)]
@@ -121,7 +129,7 @@ def collectives_of_a_step(name, shapes, settings):
     for shape in shapes:
         rows = torch.ones(shape[0], 1, device="meta").chunk(dist.get_world_size())[dist.get_rank()]
         stride = torch.empty(shape, device="meta").stride()
-        local = torch.ones(len(rows), *shape[1:], dtype=torch.bfloat16)
+        local = torch.ones(len(rows), *shape[1:])
         params.append(
             DTensor.from_local(local, mesh_of(), [Shard(0)], shape=torch.Size(shape), stride=stride)
         )
@@ -182,8 +190,9 @@ def save_after_two_steps(name, dtype, folder, load_from=None):
 def continues_from_the_release(name, folder):
     """The checkpoint has one group per parameter, from ``build_optimizer``, after two steps on two ranks."""
     training = Training(name, mesh_of(), torch.bfloat16 if "8" in name else torch.float32, [(9, 40), (7,)])
+    backend = "cpu" if name in COMPILED[training.dtype] else "reference"
     training.optimizer = build_optimizer(
-        training.model, {**BY_NAME[name].settings, "type": name, "lr": 123.0}
+        training.model, {**BY_NAME[name].settings, "type": name, "lr": 123.0, "backend": backend}
     )
     model, optimizer = get_state_dict(training.model, training.optimizer)
     loaded = {name: {"model": model, "optimizer": optimizer}, "expected": {name: training.weights()}}
@@ -235,7 +244,7 @@ def blocks_in_backward(name, mesh_shape, *, in_backward=True, sharded=True, **op
     for module in [*model, model] if sharded else ():
         fully_shard(module, mesh=mesh_of(mesh_shape))
     optimizer = BY_NAME[name].cls(model.parameters(), lr=1.0 if "LARS" in name else 1e-3)
-    handle = step_in_backward(optimizer, **options, max_grad_norm=None) if in_backward else None
+    handle = step_in_backward(optimizer, **{"max_grad_norm": None, **options}) if in_backward else None
     for step in range(2):
         with _Traffic() as traffic:
             for micro_batch in range(options.get("accumulation_steps", 1)):

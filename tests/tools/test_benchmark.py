@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.processes import ROOT
 
+from mmopt_plugin.check import timing
 from tools import benchmark
 from tools.benchmarks import common, host, reference, speed
 
@@ -26,23 +27,62 @@ def in_a_new_process(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("command", "rows"),
+    ("command", "clock", "expected"),
     [
-        ("--optimizers Lion --models lora --blocks 1 --device cpu", 3),  # with AdamW and lion-pytorch
-        ("channels-last --optimizers Lion", 2),
-        ("muon --models lora", 1),
-        ("scaling --optimizers Lion", 1),
-        ("backward --optimizers Lion --max-grad-norm 1", 2),
-        ("tiny --optimizers Lion", 1),
-        ("reference", 10),
+        (
+            "--optimizers Lion --models lora --blocks 1 --device cpu",
+            dict(stream=1, adamw=2, fp32=6, bf16=3),
+            {"time": ["1.00×", "3.00×", "3.00×"], "bf16 / fp32": ["", "0.50×", ""]},  # AdamW, ours, the peer
+        ),
+        (
+            "channels-last --optimizers Lion",
+            dict(plain=2, last=6),
+            {"contiguous, ms": ["2.0"] * 2, "channels_last / contiguous": ["3.00×"] * 2},
+        ),
+        pytest.param(
+            "muon --models lora",
+            dict(ours=6, torch=12, products=4),
+            {"ms": ["6.0"], "over torch's Muon": ["0.50×"], "over the products alone": ["1.50×"]},
+            marks=pytest.mark.slow,
+        ),
+        (
+            "scaling --optimizers Lion",
+            dict(whole=6, blocks=2),
+            {"time per parameter, whole model / four blocks": ["3.00×"]},
+        ),
+        (
+            "backward --optimizers Lion --max-grad-norm 1",
+            dict(plain=2, hooks=3),
+            {"plain, ms": ["2.0"] * 2, "in backward / plain": ["1.50×"] * 2},
+        ),
+        (
+            "tiny --optimizers Lion",
+            dict(adamw=1, steady=2, tenth=3, half=8),
+            {"/ fused AdamW in one group": ["2.00×"], "50% missing / steady": ["4.00×"]},
+        ),
+        (
+            "reference",
+            {"came-pytorch, fp32": 4, "lion-pytorch, fp32": 2, "Lion, bf16": 3},
+            {"time": [f"{ratio:.2f}×" for ratio in (1, 0.25, 1, 0.5, 0.25, 1, 0.25, 1, 0.5, 3)]},
+        ),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_timing_fills_its_table(command, rows, monkeypatch, capsys):
+def test_a_timing_reports_the_ratios_of_its_steps(command, clock, expected, monkeypatch, capsys):
+    """Each step runs once, and counts as taking the milliseconds in ``clock``, or else one."""
+
+    def interleave(steps, rounds, device, prepare=lambda name: None):
+        for name, step in steps.items():
+            prepare(name)
+            step()
+        return {name: [clock.get(name, 1) / 1000] for name in steps}
+
+    monkeypatch.setattr(timing, "interleave", interleave)
     for module in (speed, host, reference):
         monkeypatch.setattr(module, "shapes_of", lambda *_, **__: [(8, 4, 3, 3), (9, 40), (7,)])
-    benchmark.main([*command.split(), "--rounds", "1"])
+    benchmark.main(command.split())
     found = table(capsys.readouterr().out)
-    assert len(found) == rows and all(any(cell.endswith("×") for cell in row.values()) for row in found)
+    assert {column: [row[column] for row in found] for column in expected} == expected
 
 
 def test_settings_reach_the_optimizer(capsys):

@@ -21,6 +21,7 @@ from tools.comparison.tasks import DigitDiffusion
 from tools.comparison.tuning import best_lr, search_length, search_lr, steps_to_reach
 from tools.comparison.vit import PretrainedViT
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
 TIMM_NAMES = {
     "self_attn.in_proj_": "attn.qkv.",
     "self_attn.out_proj": "attn.proj",
