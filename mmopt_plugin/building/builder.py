@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.constructors import CONSTRUCTORS, MyOptimizerConstructor, Recipe
+from mmopt_plugin.building.freezing import freeze_as_asked
 from mmopt_plugin.building.groups import ParamSettings, describe
 from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_names
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
+from mmopt_plugin.building.paramwise_options import read_options
+from mmopt_plugin.building.paramwise_rules import Rules
+from mmopt_plugin.building.signatures import Signature
 from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError, did_you_mean
 
@@ -40,7 +45,7 @@ def build_optimizer(model: nn.Module, optimizer_cfg: Any) -> Optimizer:
 def build_with_table(
     model: nn.Module, optimizer_cfg: Any, *, lists_frozen: bool = True
 ) -> tuple[Optimizer, str]:
-    """The optimizer, and the table of its groups in place of a log line. The meta device will do.
+    """Build the optimizer, and return the table of its groups unlogged. The meta device will do.
 
     Without ``lists_frozen``, ``MyOptimizerConstructor`` leaves frozen parameters out too.
     """
@@ -51,8 +56,27 @@ def build_with_table(
     return optimizer, describe_built(optimizer, model, type(constructor).__name__)
 
 
+def freeze_custom_keys(model: nn.Module, optimizer_cfg: Any) -> None:
+    """Freeze what ``custom_keys`` asks for ahead of the build, whichever constructor the config names."""
+    paramwise = as_dict("paramwise_cfg", optimizer_cfg.get("paramwise_cfg"))
+    entries = {  # the other options may be those of another project's constructor
+        key: {"requires_grad": entry["requires_grad"]}
+        for key, entry in as_dict("paramwise_cfg.custom_keys", paramwise.get("custom_keys")).items()
+        if isinstance(entry, Mapping) and entry.get("requires_grad") is not None
+    }
+    constructor = str(optimizer_cfg.get("constructor") or "MyOptimizerConstructor")
+    longest_wins = "MyOptimizerConstructor" not in constructor or paramwise.get("rules") == "mmengine"
+    options = read_options({"custom_keys": entries}, Signature(Optimizer))
+    assignments = Rules(options, {}, longest_wins).assign(model, warn=False)  # the build will
+    for each in assignments:
+        if each.settings.get("requires_grad") and not each.parameter.requires_grad:
+            where = f"paramwise_cfg.{each.reasons['requires_grad']}.requires_grad"
+            raise ConfigError(f"{where} cannot train {each.name}, which lora or freeze has frozen.")
+    freeze_as_asked(assignments, model)
+
+
 def describe_built(optimizer: Optimizer, model: nn.Module, constructor_name: str) -> str:
-    """Another project's constructor keeps its reasons to itself: report what it built."""
+    """Return the table of the groups that another project's constructor has built, for reasons unknown."""
     names = {id(param.parameter): param.name for param in locate_parameters(model)}
     reasons = {"lr": constructor_name}
     return describe(
@@ -74,7 +98,7 @@ def _run(constructor: Any, model: nn.Module) -> Optimizer:
 
 
 def _constructor_for(optimizer_cfg: Any) -> Any:
-    """The recipe of one of our constructors, or an instance of another project's."""
+    """Return the recipe of one of our constructors, or an instance of another project's."""
     settings = as_dict("optimizer", optimizer_cfg)
     cls, paramwise_cfg = settings.pop("constructor", None), settings.pop("paramwise_cfg", None)
     host = host_of(optimizer_cfg)

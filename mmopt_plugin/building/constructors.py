@@ -21,6 +21,7 @@ from mmopt_plugin.building.optim_wrappers import (
     wrap_optimizer,
 )
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
+from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError
@@ -29,7 +30,7 @@ from mmopt_plugin.optimizers.base import FusedOptimizer
 
 
 class Constructor:
-    """What the two share. mmcv passes ``optimizer_cfg``, and mmengine ``optim_wrapper_cfg``."""
+    """The base of both constructors. mmcv passes ``optimizer_cfg``, and mmengine ``optim_wrapper_cfg``."""
 
     merges_groups: ClassVar[bool]
     longest_key_wins: ClassVar[bool]
@@ -54,7 +55,7 @@ class Constructor:
                 self.recipes[path] = Recipe(type(self), spec, settings.pop("paramwise_cfg", None))
 
     def __call__(self, model: nn.Module) -> Any:
-        """The optimizer; for mmengine, its ``OptimWrapper``, or an ``OptimWrapperDict`` of several."""
+        """Build the optimizer; for mmengine, its ``OptimWrapper``, or an ``OptimWrapperDict`` of several."""
         if not self._wrapper_cfgs:
             return self.recipes[WHOLE_MODEL].build(model)
         wrappers = {}
@@ -126,13 +127,9 @@ class Recipe:
 
     def __init__(self, preset: type[Constructor], spec: OptimizerSpec, paramwise_cfg: Any) -> None:
         self.spec = spec
-        self.rules = Rules(
-            paramwise_cfg,
-            spec.base_values,
-            preset.longest_key_wins,
-            spec.signature.read_group_fields,
-            decay_is_default="weight_decay" not in spec.arguments,
-        )
+        options = read_options(paramwise_cfg, spec.signature)
+        decay_is_default = "weight_decay" not in spec.arguments
+        self.rules = Rules(options, spec.base_values, preset.longest_key_wins, decay_is_default)
         self.merges_groups = preset.merges_groups or spec.cls is torch.optim.LBFGS  # LBFGS takes one group
         # A config of PixArt's or Sana's, which has no rules, was never meant for mmengine's constructor.
         self._may_come_from_mmengine = preset.merges_groups or bool(paramwise_cfg)
@@ -164,7 +161,10 @@ class Recipe:
         keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
         members, frozen = [], []
         for each in assignments:
-            (members if keep_frozen or not freezing.is_frozen_by_the_model(each) else frozen).append(each)
+            is_frozen = (
+                freezing.is_frozen_by_the_model(each) if lists_frozen else not each.parameter.requires_grad
+            )
+            (frozen if is_frozen and not keep_frozen else members).append(each)
         if not members:
             raise ConfigError(
                 "The model has no trainable parameters to give to the optimizer. If they are unfrozen "
@@ -198,6 +198,6 @@ class Recipe:
         return self.spec.unread(fields)
 
     def _is_applied(self, assignment: ParamSettings) -> bool:
-        """Whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
+        """Tell whether the parameter ends up frozen, or trained, as its ``requires_grad`` field asks."""
         is_as_asked = assignment.parameter.requires_grad != freezing.is_asked_for(assignment)
         return is_as_asked or (self._freezes and freezing.is_asked_for(assignment))

@@ -28,7 +28,7 @@ class ParamSettings:
 
 
 def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
-    """The layout of PixArt's and Sana's checkpoints, which count frozen parameters too."""
+    """Give each parameter a group, frozen ones too, as in PixArt's and Sana's checkpoints."""
     groups = []
     for assignment in assignments:
         frozen = {} if assignment.parameter.requires_grad else {"requires_grad": False}
@@ -37,7 +37,7 @@ def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
 
 
 def merged_groups(members: list[ParamSettings], later: list[ParamSettings]) -> dict[str, dict[str, Any]]:
-    """One group for each distinct set of settings, by its key. Those of ``later`` weights start empty."""
+    """Make one group for each ``settings_key``. Those that only ``later`` weights need start empty."""
     groups: dict[str, dict[str, Any]] = {}
     for assignment in members:
         group = groups.setdefault(settings_key(assignment.settings), {"params": [], **assignment.settings})
@@ -59,7 +59,7 @@ def _comparable(value: Any) -> Any:
 
 
 def describe(assignments: list[ParamSettings], unread: Container[str] = ()) -> str:
-    """A table with one row for each set of parameters that got the same settings from the same rules."""
+    """Format a table with a row for the parameters that got the same settings from the same rules."""
     alike: dict[tuple[str, str], list[ParamSettings]] = defaultdict(list)
     for assignment in assignments:
         settings = settings_key(assignment.settings) if assignment.parameter.requires_grad else ""

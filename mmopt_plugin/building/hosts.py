@@ -11,6 +11,11 @@ from typing import Any, Literal
 from mmopt_plugin.errors import ConfigError
 
 SCOPE = "mmopt_plugin"
+# The packages whose optimizers mmengine registers unasked: our prefix for them, and mmengine's list.
+AUTO_REGISTERED = {
+    "lion_pytorch": ("lion_pytorch_", "LION_OPTIMIZERS"),
+    "bitsandbytes": ("bnb_", "BITSANDBYTES_OPTIMIZERS"),
+}
 
 Host = Literal["mmengine", "mmcv"]
 Kind = Literal["optimizer", "constructor", "wrapper"]
@@ -27,7 +32,7 @@ _REGISTRIES: dict[Host, tuple[str, str, dict[Kind, str]]] = {
 
 
 def is_installed(host: Host) -> bool:
-    """Without importing it. mmcv 2.x shares its name with 1.x, but has no runner and is no host."""
+    """Tell whether a host is installed, without importing it. mmcv 2.x has no runner, and is no host."""
     spec = importlib.util.find_spec(host)
     folders = spec.submodule_search_locations if spec else None
     return any(Path(folder, "runner", "__init__.py").is_file() for folder in folders or ())
@@ -41,7 +46,7 @@ def registry_of(host: Host, kind: Kind) -> Any:
 
 
 def host_of(config: Any) -> Host | None:
-    """The library whose ``Config`` or ``ConfigDict`` this is."""
+    """Return the library whose ``Config`` or ``ConfigDict`` this is."""
     return next((host for host in _REGISTRIES if host == package_of(type(config))), None)
 
 
@@ -56,7 +61,7 @@ def is_ours(entry: Any) -> bool:
 def look_up(
     kind: Kind, name: str, preferred: Host | None, scope: str | None = None
 ) -> tuple[Any, Host] | None:
-    """What the hosts' registries hold under a name, and which host that is."""
+    """Return what the hosts' registries hold under a name, and which host that is."""
     found = [(entry, host) for host in loaded_hosts() if (entry := _get(host, kind, name, scope))]
     # The config's own host comes first. A plain dict has none, and then a user's class comes before ours.
     return min(found, key=lambda pair: (pair[1] != preferred, is_ours(pair[0])), default=None)

@@ -32,7 +32,7 @@ _CURE = (
 
 
 def layer_depths(model: nn.Module, parameters: list[ModelParam], holders: list[str]) -> list[tuple[int, int]]:
-    """Each parameter's ``(depth, count)``: by the blocks in ``holders``, by the model, or by its stack."""
+    """Return each parameter's ``(depth, count)``, by ``holders``, by the model's method or by its stack."""
     if not holders and (method := getattr(unwrap(model), "get_layer_depth", None)):
         with contextlib.suppress(NotImplementedError):  # mmpretrain's, if the backbone has no such method
             return [_ask(method, param.name) for param in parameters]
@@ -48,7 +48,10 @@ def _ask(method: Callable[[str], Any], name: str) -> tuple[int, int]:
 
 
 def _depths_around(blocks: list[str], parameters: list[ModelParam]) -> Iterator[int]:
-    """Inputs lie at 0, the blocks from 1 up, and outputs on top. The rest joins the block before it."""
+    """Yield each parameter's depth, given the paths of the transformer blocks.
+
+    Inputs lie at 0, the transformer blocks from 1 up, and outputs on top. The rest joins the one before it.
+    """
     depth_of = {path: index + 1 for index, path in enumerate(blocks)}
     ancestors = {prefix for path in blocks for prefix in _prefixes(path)}
     inside = [next(filter(None, map(depth_of.get, _prefixes(p.name))), None) for p in parameters]
@@ -92,7 +95,7 @@ def _main_stack(model: nn.Module) -> Stack:
 
 
 def _stages_of(stack: Stack) -> list[Stack]:
-    """The stacks inside, if these blocks are stages of unlike size that consist mostly of blocks."""
+    """Return the stacks inside, if this one consists of unlike stages that are mostly stacks themselves."""
     if len(stack) > 1 and len(set(map(_size, stack.values()))) == 1:
         return []
     inner = [found for path, block in stack.items() for found in _outermost_stacks(path, block)]
@@ -101,7 +104,7 @@ def _stages_of(stack: Stack) -> list[Stack]:
 
 
 def _outermost_stacks(path: str, module: nn.Module) -> Iterator[Stack]:
-    """Runs of one class within a list of modules."""
+    """Yield each run of one class within a list of modules."""
     children = _children(path, module)
     is_list = _is_container(module)
     for _, members in itertools.groupby(children.items(), lambda item: type(item[1]).__name__):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmopt_plugin import log
+from mmopt_plugin.building.values import as_float
+from mmopt_plugin.engine.matching import WRAPPED_MODULE_NAMES
 from mmopt_plugin.errors import ConfigError
 
-# (module, class, the attribute that holds the wrapped model). A module that was never imported has
-# wrapped nothing, so none is imported here.
-_WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-)
 _TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _PROJECTIONS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
 _KIND_OF_NORM = re.compile(r"(batch|instance|group|layer|rms)_?norm", re.IGNORECASE)
@@ -75,15 +63,15 @@ class ModelParam:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The model inside any DDP, FSDP, ``torch.compile`` or activation-checkpoint wrappers."""
-    for module_name, class_name, attribute in _WRAPPERS:
-        if isinstance(module, getattr(sys.modules.get(module_name), class_name, ())):
-            return unwrap(getattr(module, attribute))
-    return module
+    """Return the model inside any DDP, FSDP, ``torch.compile`` or activation-checkpoint wrappers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    inner = [child for name, child in module.named_children() if name in WRAPPED_MODULE_NAMES]
+    return unwrap(inner[0]) if inner else module
 
 
 def locate_parameters(model: nn.Module) -> list[ModelParam]:
-    """In the model's order; a tied weight once, under its first name."""
+    """List the model's parameters in its own order. A tied weight comes once, under its first name."""
     found: dict[int, ModelParam] = {}
     tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     for path, module, parent in walk(model):
@@ -94,38 +82,31 @@ def locate_parameters(model: nn.Module) -> list[ModelParam]:
 
 
 def declared_without_decay(model: nn.Module) -> set[int]:
-    """The ``id`` of each parameter that some module's ``zero_weight_decay`` names."""
+    """Return the ``id`` of each parameter that some module's ``zero_weight_decay`` names."""
     exempt = set()
     for path, module, _ in walk(model):
         declared = getattr(module, "zero_weight_decay", None)
-        if not declared:
-            continue
-        for word in _words(join_path(path, "zero_weight_decay"), declared):
+        for word in _words(join_path(path, "zero_weight_decay"), declared or ()):
             exempt |= _containing(word, module)
     return exempt
 
 
-@dataclass(frozen=True)
-class DeclaredScale:
-    """One key of a module's ``lr_scale``, and the ``id`` of each parameter that it names."""
+def declared_lr_scales(model: nn.Module, longest_wins: bool) -> dict[int, float]:
+    """Return the multipliers in the modules' ``lr_scale``, by each parameter's ``id``.
 
-    where: str
-    module_path: str
-    word: str
-    multiplier: Any
-    parameters: set[int]
-
-
-def declared_lr_scales(model: nn.Module) -> list[DeclaredScale]:
-    """In the model's order, and within a module as written."""
+    Where several name one parameter, the longest wins, or else the last in the model's order.
+    """
     scales, unread = [], []
     for path, module, _ in walk(model):
         declared, attribute = getattr(module, "lr_scale", None), join_path(path, "lr_scale")
         if isinstance(declared, Mapping):
-            for multiplier, words in declared.items():
-                where = f"{attribute}[{multiplier!r}]"
+            for written, words in declared.items():
+                where = f"{attribute}[{written!r}]"
                 for word in _words(where, words):
-                    scales.append(DeclaredScale(where, path, word, multiplier, _containing(word, module)))
+                    multiplier = as_float(f"The multiplier in {where}", written, minimum=0)
+                    if not (named := _containing(word, module)):
+                        log.warn(f"{where}: {word!r} matches no parameter.")
+                    scales.append((len(path + word), named, multiplier))
         elif declared is not None and not isinstance(declared, Tensor | nn.Module):
             unread.append(attribute)
     if unread:  # no error, since a layer may use this name for a number of its own
@@ -133,7 +114,9 @@ def declared_lr_scales(model: nn.Module) -> list[DeclaredScale]:
             f"The model's {unread[0]} sets no learning rate. For that, it must map multipliers to parts of "
             "parameter names, as in {0.1: ['attn']}."
         )
-    return scales
+    if longest_wins:
+        scales.sort(key=lambda scale: scale[0])
+    return {parameter: multiplier for _, named, multiplier in scales for parameter in named}
 
 
 def _words(where: str, declared: Any) -> list[str]:
@@ -145,7 +128,7 @@ def _words(where: str, declared: Any) -> list[str]:
 
 
 def _containing(word: str, module: nn.Module) -> set[int]:
-    """The ``id`` of each parameter whose name, relative to the module, contains the word."""
+    """Return the ``id`` of each parameter whose name, relative to the module, contains the word."""
     return {
         id(parameter)
         for path, inner, _ in walk(module)
@@ -155,7 +138,7 @@ def _containing(word: str, module: nn.Module) -> set[int]:
 
 
 def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
-    """Like ``named_modules``, with wrappers at any depth left out of the names, and with each parent."""
+    """Yield each module's path, the module and its parent, leaving out wrappers at any depth."""
     seen = set()
     pending: list[tuple[str, nn.Module, nn.Module | None]] = [("", model, None)]
     while pending:

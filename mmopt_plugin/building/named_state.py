@@ -29,7 +29,7 @@ _loading_by_name: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def loads_by_name(optimizer: Optimizer) -> bool:
-    """Whether the optimizer fits a checkpoint's groups to its own, and says so itself if they differ."""
+    """Tell whether the optimizer fits a checkpoint's groups to its own, and itself reports a mismatch."""
     return optimizer in _loading_by_name
 
 
@@ -92,11 +92,11 @@ class NamedState:
             ]
 
     def _has_its_weights(self, optimizer: Optimizer) -> bool:
-        """Whether the names still apply. accelerate's FSDP2 and DeepSpeed put other tensors in the groups."""
+        """Tell whether the names apply. accelerate's FSDP2 and DeepSpeed put other tensors in the groups."""
         return any(weight in self._names for group in optimizer.param_groups for weight in group["params"])
 
     def _names_in(self, optimizer: Optimizer) -> list[list[str]]:
-        """For each group. Weights from outside the model are numbered."""
+        """List the names of each group's weights. Those from outside the model are numbered."""
         numbers = itertools.count()
         return [
             [self._names.get(weight) or f"added weight {next(numbers)}" for weight in group["params"]]

@@ -31,11 +31,12 @@ _CLIP_ARGUMENTS = {
 
 
 def is_entry(value: Any) -> bool:
+    """Tell whether the value is the settings of one wrapper, with its optimizer."""
     return isinstance(value, Mapping) and "optimizer" in value
 
 
 def entries_of(optim_wrapper_cfg: Any, paramwise_cfg: Any) -> dict[str, dict[str, Any]]:
-    """Copies of each optimizer's settings, by its module's path. A lone one is for ``WHOLE_MODEL``."""
+    """Copy each optimizer's settings, keyed by its module's path. A lone one is for ``WHOLE_MODEL``."""
     given = as_dict("optim_wrapper", optim_wrapper_cfg)
     entries = {name: as_dict(name, value) for name, value in given.items() if is_entry(value)}
     if any(settings.get("modules") is not None for settings in (given, *entries.values())):
@@ -59,6 +60,7 @@ def entries_of(optim_wrapper_cfg: Any, paramwise_cfg: Any) -> dict[str, dict[str
 
 
 def module_at(model: nn.Module, path: str) -> nn.Module:
+    """Return the part of the model that an entry's key names."""
     if path == WHOLE_MODEL:
         return model
     modules = {name: module for name, module, _ in walk(model)}
@@ -75,6 +77,7 @@ def module_at(model: nn.Module, path: str) -> nn.Module:
 
 @contextlib.contextmanager
 def naming_entry(path: str) -> Iterator[None]:
+    """Put the entry's key in front of any ``ConfigError`` that is raised meanwhile."""
     try:
         yield
     except ConfigError as error:
@@ -84,6 +87,7 @@ def naming_entry(path: str) -> Iterator[None]:
 
 
 def wrap_optimizer(optimizer: Optimizer, wrapper_cfg: dict[str, Any]) -> Any:
+    """Build the wrapper that an entry describes, around its optimizer."""
     settings = read_wrapper_settings(wrapper_cfg)
     follow_auto_lr(runner_building_its_wrapper())
     return registry_of("mmengine", "wrapper").build(settings, default_args=dict(optimizer=optimizer))
@@ -101,7 +105,7 @@ def wrapper_class(wrapper_cfg: dict[str, Any]) -> Any:
 
 
 def read_wrapper_settings(wrapper_cfg: dict[str, Any]) -> dict[str, Any]:
-    """The keys of ``optim_wrapper`` that are the wrapper's own, converted and checked."""
+    """Convert and check the keys of ``optim_wrapper`` that are the wrapper's own."""
     given = as_dict("optim_wrapper", wrapper_cfg)
     cls = wrapper_class(given)
     naming = {"type": given.pop("type", "OptimWrapper")}

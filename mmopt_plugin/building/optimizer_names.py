@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mmopt_plugin.building.hosts import (
+    AUTO_REGISTERED,
     SCOPE,
     Host,
     is_ours,
@@ -20,7 +21,6 @@ from mmopt_plugin.building.hosts import (
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.log import logger
 from mmopt_plugin.optimizers import OPTIMIZERS, catalogue
-from mmopt_plugin.patches import AUTO_REGISTERED
 
 # These answer only to "mmopt_plugin.NAME", since the bare name is torch's or bitsandbytes'.
 SCOPED_OPTIMIZERS: dict[str, type] = {name: OPTIMIZERS[name] for name in catalogue.SCOPED_ONLY}
@@ -33,7 +33,7 @@ ZERO = "ZeroRedundancyOptimizer"
 
 
 def find_optimizer(key: str, name: Any, host: Host | None = None, scope: str | None = None) -> Any:
-    """The class that a config means by ``name``. Ours and torch's are found with no host installed too."""
+    """Return the class that a config means by ``name``. Ours and torch's are found without a host too."""
     if not isinstance(name, str):
         if not callable(name):
             raise ConfigError(f"{key} must name an optimizer, such as 'CAMEWrapper', got {name!r}.")

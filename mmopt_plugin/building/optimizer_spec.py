@@ -16,21 +16,8 @@ from mmopt_plugin.building.signatures import Signature
 from mmopt_plugin.building.values import as_bool, as_dict
 from mmopt_plugin.errors import ConfigError, reject_near_misses
 from mmopt_plugin.optimizers.base import engine_of
-from mmopt_plugin.patches import build_in_linear_time
 
 _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
-# What the optimizers of base configs set, and the next one may not take, or not in that form.
-_OFTEN_INHERITED = (
-    "momentum",
-    "nesterov",
-    "dampening",
-    "betas",
-    "eps",
-    "alpha",
-    "amsgrad",
-    "eta",
-    "centered",
-)
 # What the hosts' constructors note in a group for themselves, or have applied already.
 _BOOKKEEPING = frozenset(
     ("params", "name", "param_name", "param_names", "param_roles", "group_name", "layer_id", "initial_lr")
@@ -73,7 +60,7 @@ class OptimizerSpec:
             if package_of(inner_class) in ("torch", "came_pytorch"):
                 _check_lengths(inner_class, signature, arguments)
         except ConfigError as error:
-            raise ConfigError(f"{error}{_inheritance_hint(signature, given)}") from None
+            raise ConfigError(f"{error}{_inheritance_hint(error, signature, given)}") from None
         return cls(
             optimizer_class, {**zero_arguments, **arguments}, signature, None if host == "mmcv" else name
         )
@@ -83,7 +70,7 @@ class OptimizerSpec:
         return str(getattr(self.cls, "__name__", self.cls))
 
     def without_zero(self) -> OptimizerSpec:
-        """The optimizer inside ZeRO, which needs no other processes and gets the same groups."""
+        """Return the spec of the optimizer inside ZeRO, which gets the same groups in one process."""
         if not (is_ours(self.cls) and self.name == ZERO):
             return self
         kept = {key: value for key, value in self.arguments.items() if key in self.signature.parameters}
@@ -94,7 +81,7 @@ class OptimizerSpec:
 
     @property
     def base_values(self) -> dict[str, Any]:
-        """``lr`` and ``weight_decay`` as configured or by default, without what this optimizer lacks."""
+        """The ``lr`` and ``weight_decay``, as configured or by default, where this optimizer has them."""
         values = {
             name: self.arguments.get(name, self.signature.numeric_default(name))
             for name in ("lr", "weight_decay")
@@ -102,38 +89,58 @@ class OptimizerSpec:
         return {name: value for name, value in values.items() if value is not None}
 
     def try_out(self) -> None:
-        """Have a bad value named now, where someone else's constructor will build the optimizer later."""
+        """Build a sample to find bad values now, where another project's constructor builds it later."""
         if package_of(self.cls) in (SCOPE, "torch", "came_pytorch") and self.cls.__name__ != ZERO:
             self._build_sample({})
 
     def unread(self, fields: dict[str, Any]) -> set[str]:
-        """Those of a group's fields that would have no effect. No optimizer reads ``requires_grad``."""
+        """Return those of a group's fields that have no effect. No optimizer reads ``requires_grad``."""
         spec = self.without_zero()
         if fields and is_ours(spec.cls):
             return unread_fields(spec._build_sample(fields))
         return fields.keys() & {"requires_grad"}
 
     def _build_sample(self, fields: dict[str, Any]) -> Optimizer:
-        """Its one weight is frozen, so that it gives no advice on the size of its state."""
+        """Build the optimizer for one weight, which is frozen so that its state draws no advice."""
         return self.build([{**fields, "params": [torch.zeros(2, 2)]}])
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
-        """``groups`` must not share a parameter."""
+        """Build the optimizer for ``groups``, which must not share a parameter."""
         try:
             if getattr(self.cls, "add_param_group", None) is Optimizer.add_param_group:
-                return build_in_linear_time(self.cls, groups, self.arguments)
+                return _build_in_linear_time(self.cls, groups, self.arguments)
             return self.cls(groups, **self.arguments)
         except ConfigError:
             raise
         except (ValueError, TypeError, AssertionError, IndexError) as error:
             # Other people's messages do not always name the argument.
             given = "" if is_ours(self.cls) else f" (given {self.arguments})"
-            hint = _inheritance_hint(self.signature, self.arguments)
+            hint = _inheritance_hint(error, self.signature, self.arguments)
             raise ConfigError(f"optimizer: {self.name}: {error}{given}{hint}") from error
 
 
+def _build_in_linear_time(cls: Any, groups: list[dict[str, Any]], arguments: dict[str, Any]) -> Optimizer:
+    """Build another project's optimizer, hiding the earlier groups from its ``add_param_group``.
+
+    torch searches them all for duplicates at each new one. With a group for each of 10,000 parameters, that
+    takes half a minute, although ours are known to be disjoint.
+    """
+    optimizer = cls.__new__(cls)
+
+    def add_param_group(group: dict[str, Any]) -> None:
+        earlier, optimizer.param_groups = optimizer.param_groups, []
+        cls.add_param_group(optimizer, group)
+        earlier.extend(optimizer.param_groups)
+        optimizer.param_groups = earlier
+
+    optimizer.add_param_group = add_param_group
+    optimizer.__init__(groups, **arguments)
+    del optimizer.add_param_group
+    return optimizer
+
+
 def unread_fields(optimizer: Optimizer) -> set[str]:
-    """The keys in the groups of one of our optimizers that it never reads. Other classes don't tell."""
+    """Return the keys in its groups that one of our optimizers never reads. Other classes don't tell."""
     if (engine := engine_of(optimizer)) is None:
         return set()
     present = {key for group in optimizer.param_groups for key in group}
@@ -150,7 +157,7 @@ def warn_of_unread(fields: Iterable[str], optimizer_name: str) -> None:
 
 
 def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -> None:
-    """AdamW takes CAME's three betas, as CAMEUpstream takes AdamW's two, and fails only at its first step."""
+    """Refuse a tuple of the wrong length. AdamW takes CAME's three betas, and fails only at a step."""
     for name, value in arguments.items():
         default = getattr(signature.parameters.get(name), "default", None)
         if isinstance(default, tuple) and _length(value) != len(default):
@@ -161,7 +168,10 @@ def _check_lengths(cls: type, signature: Signature, arguments: dict[str, Any]) -
 
 
 def _find_type(name: Any, host: Host | None, scope: str | None) -> Any:
-    """mmengine's ZeRO knows only torch's optimizers and cannot be saved by a Runner; ours has its keys."""
+    """Return the class that ``optimizer.type`` names, with our ZeRO in place of mmengine's.
+
+    mmengine's knows only torch's optimizers, and a Runner cannot save it. Ours takes the same keys.
+    """
     says_zero = isinstance(name, str) and name.strip().removeprefix(f"{SCOPE}.") == ZERO
     if not says_zero or look_up("optimizer", name.strip(), host, scope):
         found = find_optimizer("optimizer.type", name, host, scope)
@@ -172,9 +182,9 @@ def _find_type(name: Any, host: Host | None, scope: str | None) -> Any:
     return ZeroRedundancyOptimizer
 
 
-def _inheritance_hint(signature: Signature, arguments: dict[str, Any]) -> str:
-    """A sentence for an error, if an argument that base configs often set does not suit this optimizer."""
-    for name in (name for name in _OFTEN_INHERITED if name in arguments):
+def _inheritance_hint(error: Exception, signature: Signature, arguments: dict[str, Any]) -> str:
+    """Return a sentence to add, if the error is about an argument that would suit another optimizer."""
+    for name in (name for name in arguments if str(name) in str(error)):
         parameter = signature.parameters.get(name)
         if parameter is None or _length(parameter.default) != _length(arguments[name]):
             return (

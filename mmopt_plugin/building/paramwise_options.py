@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from mmopt_plugin import log
 from mmopt_plugin.building.model_walk import ModelParam
+from mmopt_plugin.building.signatures import Signature
 from mmopt_plugin.building.values import as_bool, as_choice, as_dict, as_float, as_texts
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses
 
@@ -26,16 +25,14 @@ _MMENGINE_OPTIONS = (*MULTIPLIERS, "custom_keys", "bypass_duplicate")
 _OWN_OPTIONS = ("rules", "embeddings", "layer_decay_rate", "layer_blocks", "lars_exclude", "keep_frozen")
 # Read by mmdet's and mmseg's own constructors. To pass over these would drop a layer decay, say.
 _PROJECTS_OPTIONS = ("decay_rate", "decay_type", "num_layers", "force_default_settings")
+_USE_OURS = "Set optim_wrapper.constructor='mmopt_plugin.ParamwiseConstructor'."
 _LARS_KINDS = ("norm", "bias")
-_MULTIPLIED_FIELD = {"lr_mult": "lr", "decay_mult": "weight_decay"}
+MULTIPLIED_FIELD = {"lr_mult": "lr", "decay_mult": "weight_decay"}
 # Other spellings of these two, such as weight_decay_mult, which would be copied into the group unread.
 _MISNAMED = {
     "lr_mult": re.compile(r"(lr|learning_?rate)_?mul", re.IGNORECASE),
     "decay_mult": re.compile(r"(wd|(weight_?)?decay)_?mul", re.IGNORECASE),
 }
-
-# Takes a config path and a dict of optimizer arguments, and returns them converted and checked.
-ReadArguments = Callable[[str, dict[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -69,96 +66,65 @@ class Options:
     keep_frozen: bool
 
 
-def read_options(paramwise_cfg: Any, read_arguments: ReadArguments) -> Options:
-    given = as_dict("paramwise_cfg", paramwise_cfg)
-    rules = given.pop("rules", None)
-    if rules is not None:
+def read_options(paramwise_cfg: Any, signature: Signature) -> Options:
+    """Convert and check ``paramwise_cfg``. ``signature`` is the optimizer's, for the fields of groups."""
+    written = as_dict("paramwise_cfg", paramwise_cfg)
+    given = {key: value for key, value in written.items() if value is not None}
+    if (rules := given.get("rules")) is not None:
         rules = as_choice("paramwise_cfg.rules", rules, ("mmopt_plugin", "mmengine"))
     is_lenient = rules == "mmengine"
-    for key in given:
-        is_harmless = is_lenient and key not in _PROJECTS_OPTIONS
-        with _unknown_keys_warn(is_harmless):
-            _check_known(key, is_harmless)
-    entries = as_dict("paramwise_cfg.custom_keys", given.get("custom_keys"))
-    rate, blocks = _read_layer_decay(given)
+    for key in written:
+        _check_known(key, is_harmless=is_lenient and key not in _PROJECTS_OPTIONS)
+    custom_keys = [
+        _read_entry(f"paramwise_cfg.custom_keys[{key!r}]", key, entry, signature, is_lenient)
+        for key, entry in as_dict("paramwise_cfg.custom_keys", given.get("custom_keys")).items()
+    ]
+    if (embeddings := given.get("embeddings")) is not None:
+        embeddings = _read_entry("paramwise_cfg.embeddings", "", embeddings, signature, is_lenient)
+    blocks = _as_names("paramwise_cfg.layer_blocks", given.get("layer_blocks", []))
+    if (rate := given.get("layer_decay_rate")) is not None:
+        rate = as_float("paramwise_cfg.layer_decay_rate", rate, above=0, maximum=1)
+    elif blocks:
+        raise ConfigError("paramwise_cfg.layer_blocks has no effect without layer_decay_rate.")
+    multipliers = {
+        name: as_float(f"paramwise_cfg.{name}", given[name], minimum=0)
+        for name in MULTIPLIERS
+        if name in given
+    }
     # Given no paramwise_cfg, mmengine hands the optimizer every parameter.
-    keep_frozen = given["keep_frozen"] if given.get("keep_frozen") is not None else is_lenient and not given
-    return Options(
-        multipliers={
-            name: as_float(f"paramwise_cfg.{name}", given[name], minimum=0)
-            for name in MULTIPLIERS
-            if given.get(name) is not None
-        },
-        custom_keys=[
-            _read_entry(f"paramwise_cfg.custom_keys[{key!r}]", key, entry, read_arguments, is_lenient)
-            for key, entry in entries.items()
-        ],
-        embeddings=None
-        if given.get("embeddings") is None
-        else _read_entry("paramwise_cfg.embeddings", "", given["embeddings"], read_arguments, is_lenient),
-        rules=rules,
-        layer_decay_rate=rate,
-        layer_blocks=blocks,
-        lars_exclude=_read_lars_exclude(given.get("lars_exclude")),
-        keep_frozen=as_bool("paramwise_cfg.keep_frozen", keep_frozen),
+    keep_frozen = as_bool(
+        "paramwise_cfg.keep_frozen", given.get("keep_frozen", is_lenient and len(written) == 1)
     )
+    lars_exclude = _read_lars_exclude(given.get("lars_exclude", []))
+    return Options(multipliers, custom_keys, embeddings, rules, rate, blocks, lars_exclude, keep_frozen)
 
 
-def converted_for_mmengine(paramwise_cfg: Any, read_arguments: ReadArguments) -> dict[str, Any]:
-    """For mmengine's own constructor, which takes numbers only, and passes over unknown keys in silence."""
+def converted_for_mmengine(paramwise_cfg: Any, signature: Signature) -> dict[str, Any]:
+    """Convert ``paramwise_cfg`` for mmengine's constructor, and warn of the keys that it will ignore."""
     given = as_dict("paramwise_cfg", paramwise_cfg)
     for key in _OWN_OPTIONS:
         if given.pop(key, None) is not None:
-            log.warn(
-                f"paramwise_cfg.{key} has no effect with mmengine's constructor. "
-                "Set optim_wrapper.constructor='mmopt_plugin.ParamwiseConstructor'."
-            )
+            log.warn(f"paramwise_cfg.{key} has no effect with mmengine's constructor. {_USE_OURS}")
     for key in _PROJECTS_OPTIONS:
         if given.pop(key, None) is not None:
             log.warn(f"paramwise_cfg.{key} has no effect without the project's own constructor for it.")
-    options = read_options({**given, "rules": "mmengine"}, read_arguments)
+    options = read_options({**given, "rules": "mmengine"}, signature)
     if any("requires_grad" in custom.values for custom in options.custom_keys):
-        log.warn(
-            "requires_grad in paramwise_cfg.custom_keys freezes nothing with mmengine's constructor. "
-            "Set optim_wrapper.constructor='mmopt_plugin.ParamwiseConstructor'."
-        )
-    option_of = {field: name for name, field in _MULTIPLIED_FIELD.items()}
-    custom_keys = {
-        custom.key: {**{option_of[f]: value for f, value in custom.multipliers.items()}, **custom.values}
-        for custom in options.custom_keys
-    }
+        log.warn(f"requires_grad in custom_keys freezes nothing with mmengine's constructor. {_USE_OURS}")
+    custom_keys = {custom.key: custom.multipliers | custom.values for custom in options.custom_keys}
     return {**options.multipliers, "custom_keys": custom_keys}
 
 
-@contextlib.contextmanager
-def _unknown_keys_warn(is_lenient: bool) -> Iterator[None]:
-    """Configs that run under mmengine hold keys that it never reads. Under its rules, so may ours."""
-    try:
-        yield
-    except ConfigError as error:
-        if not is_lenient:
-            raise
-        log.warn(f"{error} As in mmengine, it has no effect.")
-
-
-def _check_known(key: Any, is_lenient: bool) -> None:
-    valid = (*_MMENGINE_OPTIONS, *_OWN_OPTIONS)
-    if key not in valid:
-        cure = (
-            " If it comes from a base config, it may be meant for that config's constructor, which works "
-            "with our optimizers too: keep that one, or put _delete_=True in paramwise_cfg."
+def _check_known(key: Any, is_harmless: bool) -> None:
+    if key in (valid := (*_MMENGINE_OPTIONS, *_OWN_OPTIONS)):
+        return
+    message = f"paramwise_cfg: unknown key {key!r}. {did_you_mean(key, valid)}"
+    if not is_harmless:
+        raise ConfigError(
+            f"{message} If it comes from a base config, it may be meant for that config's constructor, which "
+            "works with our optimizers too: keep that one, or put _delete_=True in paramwise_cfg."
         )
-        hint = did_you_mean(key, valid) + cure * (not is_lenient)
-        raise ConfigError(f"paramwise_cfg: unknown key {key!r}. {hint}")
-
-
-def _read_layer_decay(given: dict[str, Any]) -> tuple[float | None, list[str]]:
-    blocks = _as_names("paramwise_cfg.layer_blocks", given.get("layer_blocks"))
-    if given.get("layer_decay_rate") is None:
-        if blocks:
-            raise ConfigError("paramwise_cfg.layer_blocks has no effect without layer_decay_rate.")
-        return None, []
-    return as_float("paramwise_cfg.layer_decay_rate", given["layer_decay_rate"], above=0, maximum=1), blocks
+    log.warn(f"{message} As in mmengine, it has no effect.")
 
 
 def _read_lars_exclude(value: Any) -> list[str]:
@@ -169,12 +135,10 @@ def _read_lars_exclude(value: Any) -> list[str]:
 
 
 def _as_names(where: str, value: Any) -> list[str]:
-    return [] if value is None else [name.strip() for name in as_texts(where, value)]
+    return [name.strip() for name in as_texts(where, value)]
 
 
-def _read_entry(
-    where: str, key: Any, entry: Any, read_arguments: ReadArguments, is_lenient: bool
-) -> CustomKey:
+def _read_entry(where: str, key: Any, entry: Any, signature: Signature, is_lenient: bool) -> CustomKey:
     module_path, substring = key if isinstance(key, tuple) and len(key) == 2 else (None, key)
     if not isinstance(substring, str) or not isinstance(module_path, str | None):
         raise ConfigError(f"{where}: a key must be a string, in quotes, or a (module path, substring) pair.")
@@ -182,23 +146,25 @@ def _read_entry(
     if "params" in values:
         raise ConfigError(f"{where}: 'params' cannot be set; the key chooses the parameters.")
     multipliers = {
-        field: as_float(f"{where}.{name}", values.pop(name), minimum=0)
-        for name, field in _MULTIPLIED_FIELD.items()
+        name: as_float(f"{where}.{name}", values.pop(name), minimum=0)
+        for name in MULTIPLIED_FIELD
         if name in values
     }
-    fields = {}
-    for name, value in values.items():
-        with _unknown_keys_warn(is_lenient):
-            _check_spelling(where, name, read_arguments)
-            fields[name] = value
-    return CustomKey(
-        key, (module_path or "").strip("."), substring, multipliers, read_arguments(where, fields)
-    )
+    for name in list(values):
+        try:
+            _check_spelling(where, name, signature)
+        except ConfigError as error:
+            if not is_lenient:  # configs that run under mmengine hold keys that it never reads
+                raise
+            log.warn(f"{error} As in mmengine, it has no effect.")
+            del values[name]
+    values = signature.convert(where, values)
+    return CustomKey(key, (module_path or "").strip("."), substring, multipliers, values)
 
 
-def _check_spelling(where: str, field: Any, read_arguments: ReadArguments) -> None:
-    reject_near_misses(where, [field], _MULTIPLIED_FIELD)
+def _check_spelling(where: str, field: Any, signature: Signature) -> None:
+    reject_near_misses(where, [field], MULTIPLIED_FIELD)
     for name, spelling in _MISNAMED.items():
         if spelling.match(str(field)):
             raise ConfigError(f"{where}: unknown key {field!r}. Did you mean {name!r}?")
-    read_arguments(where, {field: None})  # with no value to convert, it can only refuse the name
+    reject_near_misses(where, [field], signature.parameters)

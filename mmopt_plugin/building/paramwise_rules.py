@@ -16,54 +16,53 @@ from mmopt_plugin.building.model_walk import (
     declared_without_decay,
     locate_parameters,
 )
-from mmopt_plugin.building.paramwise_options import CustomKey, ReadArguments, read_options
-from mmopt_plugin.building.values import as_float
+from mmopt_plugin.building.paramwise_options import MULTIPLIED_FIELD, CustomKey, Options
 from mmopt_plugin.errors import ConfigError
 
 _MMENGINE_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 class Rules:
-    """A checked ``paramwise_cfg``.
+    """The rules of one ``paramwise_cfg``, which give each parameter its settings.
 
     Args:
-        paramwise_cfg: the user's settings.
+        options: the user's settings.
         base: the optimizer's ``lr`` and ``weight_decay``, where it has them.
         longest_key_wins: otherwise the last key of ``custom_keys``, or of ``lr_scale``, to set a field wins.
-        read_arguments: converts the fields of a ``custom_keys`` entry that go into the group as they are.
         decay_is_default: the config has no ``weight_decay``, so mmengine would multiply none.
     """
 
     def __init__(
-        self,
-        paramwise_cfg: Any,
-        base: dict[str, Any],
-        longest_key_wins: bool,
-        read_arguments: ReadArguments,
-        *,
-        decay_is_default: bool = False,
+        self, options: Options, base: dict[str, Any], longest_key_wins: bool, decay_is_default: bool = False
     ) -> None:
-        self.options = read_options(paramwise_cfg, read_arguments)
+        self.options = options
         self.base = base
         self._follows_mmengine = self.options.rules == "mmengine"
         self._longest_key_wins = longest_key_wins or self._follows_mmengine
         self._longest_first = sorted(
             self.options.custom_keys, key=lambda k: (-len(k.module_path + k.substring), str(k.key))
         )
-        self.custom_keys = self._longest_first[::-1] if self._longest_key_wins else self.options.custom_keys
+        self._custom_keys = self._longest_first[::-1] if self._longest_key_wins else self.options.custom_keys
         self._mmengine_multipliers = dict(self.options.multipliers)
         # mmengine refuses the other multipliers of a decay that the config lacks, and ignores this one.
         is_ignored = decay_is_default and self._mmengine_multipliers.pop("flat_decay_mult", None) is not None
         if is_ignored and self._follows_mmengine:
             log.warn("paramwise_cfg.flat_decay_mult has no effect in mmengine: set optimizer.weight_decay.")
 
-    def assign(self, model: nn.Module, *, compare: bool = False) -> list[ParamSettings]:
-        """With ``compare``, and no choice of ``rules``, the log says where mmengine's settings differ."""
+    def assign(self, model: nn.Module, *, compare: bool = False, warn: bool = True) -> list[ParamSettings]:
+        """Return each parameter's settings.
+
+        With ``compare``, and no choice of ``rules``, the log says where mmengine's settings differ.
+        With ``warn``, it names the keys that match nothing.
+        """
         parameters = locate_parameters(model)
         if self._follows_mmengine:
             assignments = list(map(self._assign_as_mmengine, parameters))
         else:
-            exempt, lr_scales = declared_without_decay(model), self._lr_scales(model)
+            exempt, lr_scales = (
+                declared_without_decay(model),
+                declared_lr_scales(model, self._longest_key_wins),
+            )
             assignments = [self._assign(param, exempt, lr_scales) for param in parameters]
             if compare and self.options.rules is None:
                 _log_differences(assignments, list(map(self._assign_as_mmengine, parameters)))
@@ -71,30 +70,35 @@ class Rules:
             depths = layer_depths(model, parameters, self.options.layer_blocks)
             for assignment, (depth, count) in zip(assignments, depths, strict=True):
                 _decay_lr(assignment, rate, depth, count)
-        for custom in self.custom_keys:
+        if warn:
+            self._warn_of_unmatched(parameters)
+        return assignments
+
+    def _warn_of_unmatched(self, parameters: list[ModelParam]) -> None:
+        for custom in self._custom_keys:
             if not any(map(custom.matches, parameters)):
                 log.warn(f"paramwise_cfg.custom_keys: {custom.key!r} matches no parameter.")
         if self.options.embeddings and not any(param.is_embedding for param in parameters):
             log.warn("paramwise_cfg.embeddings matches no parameter: the model has no nn.Embedding.")
-        return assignments
 
-    def _assign(
-        self, param: ModelParam, exempt: set[int], lr_scales: dict[int, tuple[float, str]]
-    ) -> ParamSettings:
+    def _assign(self, param: ModelParam, exempt: set[int], lr_scales: dict[int, float]) -> ParamSettings:
         in_norm, in_offset = param.in_norm, param.under_deformable_conv
         is_bias = param.is_bias and not in_norm
         assignment = self._by_type(param, self.options.multipliers, in_norm, is_bias, in_offset)
         if id(param.parameter) in exempt:
             self._multiply(assignment, "weight_decay", 0.0, "zero_weight_decay")
         if id(param.parameter) in lr_scales:
-            self._multiply(assignment, "lr", *lr_scales[id(param.parameter)])
-        for custom in self.custom_keys:
+            self._multiply(assignment, "lr", lr_scales[id(param.parameter)], "lr_scale")
+        for custom in self._custom_keys:
             if custom.matches(param):
                 self._apply_entry(assignment, custom, f"custom_keys[{custom.key!r}]")
         return assignment
 
     def _assign_as_mmengine(self, param: ModelParam) -> ParamSettings:
-        """There, the longest matching key decides alone, and only torch's and mmcv's own layers count."""
+        """Return the settings that mmengine's constructor would give a parameter.
+
+        There, the longest matching key decides alone, and only torch's and mmcv's own layers count.
+        """
         operators = sys.modules.get("mmcv.ops")
         deformable = tuple(getattr(operators, name, ()) for name in ("DeformConv2d", "ModulatedDeformConv2d"))
         custom = next((custom for custom in self._longest_first if custom.matches(param)), None)
@@ -129,26 +133,13 @@ class Rules:
                 self._multiply(assignment, field, multipliers[rule], rule)
         if param.is_embedding and self.options.embeddings:
             self._apply_entry(assignment, self.options.embeddings, "embeddings")
-        if any(_is_of_kind(param, kind) for kind in self.options.lars_exclude):
+        if any(param.in_norm if kind == "norm" else param.is_bias for kind in self.options.lars_exclude):
             assignment.settings["lars_exclude"], assignment.reasons["lars_exclude"] = True, "its type"
         return assignment
 
-    def _lr_scales(self, model: nn.Module) -> dict[int, tuple[float, str]]:
-        """The multiplier that the model's own ``lr_scale`` gives a parameter's ``id``, and the reason."""
-        scales = declared_lr_scales(model)
-        if self._longest_key_wins:
-            scales.sort(key=lambda scale: len(scale.module_path + scale.word))
-        chosen: dict[int, tuple[float, str]] = {}
-        for scale in scales:
-            multiplier = as_float(f"The multiplier in {scale.where}", scale.multiplier, minimum=0)
-            chosen.update(dict.fromkeys(scale.parameters, (multiplier, "lr_scale")))
-            if not scale.parameters:
-                log.warn(f"{scale.where}: {scale.word!r} matches no parameter.")
-        return chosen
-
     def _apply_entry(self, assignment: ParamSettings, custom: CustomKey, reason: str) -> None:
-        for field, multiplier in custom.multipliers.items():
-            self._multiply(assignment, field, multiplier, reason)
+        for name, multiplier in custom.multipliers.items():
+            self._multiply(assignment, MULTIPLIED_FIELD[name], multiplier, reason)
         assignment.settings.update(custom.values)
         assignment.reasons.update(dict.fromkeys(custom.values, reason))
 
@@ -159,10 +150,6 @@ class Rules:
         elif field == "lr":
             rule = "The model's lr_scale" if reason == "lr_scale" else f"paramwise_cfg.{reason}"
             raise ConfigError(f"{rule} multiplies the learning rate: set optimizer.lr.")
-
-
-def _is_of_kind(param: ModelParam, kind: str) -> bool:
-    return param.in_norm if kind == "norm" else param.is_bias
 
 
 def _log_differences(ours: list[ParamSettings], theirs: list[ParamSettings]) -> None:

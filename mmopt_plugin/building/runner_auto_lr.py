@@ -12,7 +12,7 @@ from mmopt_plugin.errors import ConfigError
 
 
 def rule_to_add(auto_lr: Any, of_hooks: list[ScalingRule]) -> ScalingRule | None:
-    """The rule of a top-level ``auto_lr``, unless that is off or an ``AutoScaleLRHook`` has it already."""
+    """Return the rule of a top-level ``auto_lr``, unless it is off or an ``AutoScaleLRHook`` has it."""
     if auto_lr in (None, False, {}):
         return None
     scaling = ScalingRule.from_config("auto_lr", auto_lr)
@@ -44,7 +44,7 @@ def add_hook(runner: Any, hook: Any) -> None:
 
 
 def runner_building_its_wrapper() -> Any:
-    """The Runner among the callers whose ``optim_wrapper`` is being built, or None.
+    """Return the Runner among the callers whose ``optim_wrapper`` is being built, or None.
 
     mmengine hands a wrapper no Runner. Its message hub gets the config only later, and a resume replaces that
     by the checkpoint's.
@@ -60,7 +60,7 @@ def runner_building_its_wrapper() -> Any:
 
 
 def _holds_scaled_lr(settings: Any) -> bool:
-    """Whether the script has passed this config through ``auto_scale_lr`` by itself."""
+    """Tell whether the script has passed this config through ``auto_scale_lr`` by itself."""
     if not isinstance(settings, dict):
         return False
     return is_scaled(settings.get("lr")) or any(map(_holds_scaled_lr, settings.values()))

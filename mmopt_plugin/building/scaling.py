@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 from mmopt_plugin.building.hosts import host_of
 from mmopt_plugin.building.optimizer_names import find_optimizer
 from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int
-from mmopt_plugin.errors import ConfigError, reject_unknown
+from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int, read_settings
+from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
 
 # An optimizer that finds its own lr starts from a guess at the distance to go. Prodigy and D-Adaptation call
@@ -21,17 +22,17 @@ _scaled_lrs: list[float] = []  # what auto_scale_lr has written in this process
 
 
 def finds_own_lr(optimizer_class: Any) -> bool:
-    """Whether the optimizer estimates its step size, so that ``lr`` is only a factor of it."""
+    """Tell whether the optimizer estimates its step size, so that ``lr`` is only a factor of it."""
     return not _FIRST_DISTANCES.isdisjoint(Signature(optimizer_class).parameters)
 
 
 def is_scaled(lr: Any) -> bool:
-    """Whether :func:`auto_scale_lr` wrote this very number. A copy of a config holds the same objects."""
+    """Tell whether :func:`auto_scale_lr` wrote this very number. A config's copy holds the same objects."""
     return any(lr is scaled for scaled in _scaled_lrs)
 
 
 def left_unscaled(optimizer_class: Any) -> str:
-    """The log line for an optimizer that :func:`finds_own_lr`."""
+    """Return the log line for an optimizer that :func:`finds_own_lr`."""
     name = getattr(optimizer_class, "__name__", optimizer_class)
     return f"{name} finds its own lr, so auto_lr leaves it as it is."
 
@@ -40,17 +41,12 @@ def left_unscaled(optimizer_class: Any) -> str:
 class ScalingRule:
     """The settings of ``auto_lr``, checked."""
 
-    rule: str
-    base_batch_size: int
+    rule: Annotated[str, partial(as_choice, valid=("linear", "sqrt"))] = "linear"
+    base_batch_size: Annotated[int, partial(as_int, minimum=1)] = 256
 
     @classmethod
     def from_config(cls, where: str, settings: Any) -> ScalingRule:
-        settings = as_dict(where, settings)
-        reject_unknown(where, settings, ("rule", "base_batch_size"))
-        return cls(
-            as_choice(f"{where}.rule", settings.get("rule", "linear"), ("linear", "sqrt")),
-            as_int(f"{where}.base_batch_size", settings.get("base_batch_size", 256), minimum=1),
-        )
+        return read_settings(cls, where, as_dict(where, settings))
 
     def ratio(self, batch_size: int) -> float:
         batches = batch_size / self.base_batch_size
@@ -101,7 +97,7 @@ def auto_scale_lr(
 
 
 def _class_named_in(optimizer_cfg: Mapping[str, Any]) -> Any:
-    """Under ZeRO, the optimizer inside. None if it is unknown: the caller may have a builder of its own."""
+    """Return the config's optimizer class, or the one inside ZeRO, or None if only its caller knows it."""
     name = optimizer_cfg.get("optimizer_type", optimizer_cfg.get("type"))
     try:
         return find_optimizer("optimizer.type", name, host_of(optimizer_cfg), optimizer_cfg.get("_scope_"))

@@ -36,7 +36,7 @@ def _warm_up_then_decay(
 
 
 def lr_factor(name: str, args: Any, total_steps: int, lr_scale_ratio: float) -> functools.partial[float]:
-    """The schedule as a function from the number of steps so far to a multiple of the learning rate."""
+    """Return the schedule as a function from the steps so far to a multiple of the learning rate."""
     name = as_choice("lr_schedule", name, SCHEDULE_ARGUMENTS)
     args = _given(args)
     reject_unknown(f"lr_schedule_args (for {name!r})", args, SCHEDULE_ARGUMENTS[name])
@@ -121,7 +121,7 @@ def build_lr_scheduler(
 
 
 def _count_steps(loader: Sized, epochs: int, accumulation: int) -> int:
-    """How often the run steps its scheduler. In each update, accelerate does so once for every process."""
+    """Count how often the run steps its scheduler. accelerate does so once per update and process."""
     state = sys.modules.get("accelerate.state")
     if not (state and state.is_initialized()):
         return math.ceil(len(loader) * epochs / accumulation)
@@ -136,7 +136,7 @@ def _count_steps(loader: Sized, epochs: int, accumulation: int) -> int:
 
 
 def _samples_one_share(loader: Any, processes: int) -> bool:
-    """Whether the loader splits the data by itself, as Sana's does, and so never goes to accelerate."""
+    """Tell whether the loader splits the data itself, as Sana's does, and so never goes to accelerate."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
     return isinstance(sampler, Sized) and len(sampler) <= math.ceil(len(loader.dataset) / processes)
 

@@ -1,6 +1,8 @@
-"""Reads config values as people write them, with no library: ``build_optimizer`` needs only torch.
+"""Converts a config's values, as people write them, to their keys' types. Nothing else does.
 
-A reader takes a key and its value. It returns the typed value, or raises a ``ConfigError`` about the key.
+A reader, such as ``as_float``, takes a key and its value. It returns the typed value, or raises a
+``ConfigError`` about the key. ``convert`` picks the reader from a signature's types, and ``read_settings``
+from a dataclass. They use no library, since ``build_optimizer`` needs only torch.
 """
 
 from __future__ import annotations
@@ -8,31 +10,64 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
+from mmopt_plugin.building.literals import parse_value
+from mmopt_plugin.engine.validation import describe_range, in_range
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_unknown
 
 # mmengine and mmcv leave it in a config wherever no base had anything to delete.
 DELETE_KEY = "_delete_"
-# Such as 2024_05_01. Python would read a number, but nobody groups a number's digits so.
-DATE_LIKE = re.compile(r"\d+(_\d+)*?_\d\d?(_\d+)*")
-_BOUNDS = {
-    "minimum": (operator.ge, "at least"),
-    "maximum": (operator.le, "at most"),
-    "above": (operator.gt, "above"),
-    "below": (operator.lt, "below"),
-}
+_SEQUENCES = {tuple, list, Sequence, Iterable}
+_NUMERAL = re.compile(r"[-+]?[\d.,_]*\d[\d.,_]*([eE][-+]?\d+)?")
 _Settings = TypeVar("_Settings")
 
 
+def types_in(annotation: Any) -> set[Any]:
+    """Return every type that an annotation mentions. ``tuple[float, float] | None`` has three."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, arguments))
+    return {kind for kind in [origin or annotation] if isinstance(kind, type)}.union(
+        *map(types_in, arguments)
+    )
+
+
+def convert(key: str, value: Any, types: set[Any]) -> Any:
+    """Convert a value to one of the ``types_in`` its key's annotation. Without any, its looks decide.
+
+    ``numbers.Real`` stands for a number that may be whole or not. A list becomes a tuple.
+    """
+    if isinstance(value, str):
+        if str in types:
+            return value
+        if _NUMERAL.fullmatch(text := value.strip()):
+            is_whole = float not in types and text.lstrip("+-").isdecimal()
+            value = as_int(key, value) if is_whole else as_float(key, value)
+        else:
+            value = parse_value(text)
+    if isinstance(value, list | tuple):
+        if types & {float, int, bool} and not types & _SEQUENCES:
+            raise ConfigError(
+                f"{key} must be one value, got {value!r}. Is there a comma in place of a point?"
+            )
+        return tuple(convert(f"{key}[{index}]", item, types) for index, item in enumerate(value))
+    if not isinstance(value, str | numbers.Real):
+        return value
+    if types & {float, numbers.Real}:
+        is_number = isinstance(value, numbers.Real) and (bool in types or not isinstance(value, bool))
+        return value if is_number else as_float(key, value)
+    if bool in types:
+        return as_bool(key, value)
+    return as_int(key, value) if int in types else value
+
+
 def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) -> _Settings:
-    """Fills a dataclass whose fields are ``Annotated[type, reader]``. An unset key takes its default."""
+    """Fill a dataclass whose fields are ``Annotated[type, reader]``. An unset key takes its default."""
     hints = get_type_hints(cls, include_extras=True)
     reject_unknown(section, given, hints)
     values = {}
@@ -51,22 +86,20 @@ def read_settings(cls: type[_Settings], section: str, given: Mapping[str, Any]) 
 
 
 def text_type(cls: type, name: str) -> type | None:
-    """``str`` if that field of a ``read_settings`` class takes text or a path, and ``list`` if several."""
-    hint = get_type_hints(cls).get(name)
-    for option in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
-        if option in (str, Path):
-            return str
-        if get_args(option) == (str,):
-            return list
-    return None
+    """Return ``str`` if a field of ``read_settings`` takes text or a path, and ``list`` if several."""
+    types = types_in(get_type_hints(cls).get(name))
+    if dict in types or not types & {str, Path}:
+        return None
+    return list if types & _SEQUENCES else str
 
 
 def is_unset(value: Any) -> bool:
+    """Tell whether the value asks for the key's default."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
 
 
 def as_dict(key: str, value: Any) -> dict[Any, Any]:
-    """A new dict from any mapping or ``Config``, without ``_delete_``; ``None`` gives an empty one."""
+    """Copy any mapping or ``Config`` into a dict, without ``_delete_``. ``None`` gives an empty one."""
     if value is None:
         return {}
     if isinstance(value, Mapping) or hasattr(value, "_cfg_dict"):
@@ -75,7 +108,7 @@ def as_dict(key: str, value: Any) -> dict[Any, Any]:
 
 
 def as_float(key: str, value: Any, **bounds: float) -> float:
-    """A finite number, also from a string: YAML reads ``1e-4`` as one. For ``bounds``, see ``_within``."""
+    """Read a finite number, also from text. The ``bounds`` are those of ``validation.in_range``."""
     try:
         is_number = isinstance(value, (str, numbers.Real)) and math.isfinite(number := float(value))
     except (ValueError, OverflowError):
@@ -98,10 +131,8 @@ def as_int(key: str, value: Any, **bounds: float) -> int:
 
 
 def _within(key: str, number: float, **bounds: float) -> float:
-    """The bounds may be ``minimum``, ``maximum``, ``above`` and ``below``."""
-    if not all(_BOUNDS[name][0](number, bound) for name, bound in bounds.items()):
-        wanted = " and ".join(f"{_BOUNDS[name][1]} {bound}" for name, bound in bounds.items())
-        raise ConfigError(f"{key} must be {wanted}, got {number}.")
+    if not in_range(number, **bounds):
+        raise ConfigError(f"{key} must be {describe_range(**bounds)}, got {number}.")
     return number
 
 
@@ -115,7 +146,7 @@ def as_bool(key: str, value: Any) -> bool:
 
 
 def as_choice(key: str, value: Any, valid: Iterable[str]) -> str:
-    """The valid spelling that matches in any letter case."""
+    """Return the valid spelling that matches in any letter case."""
     valid = list(valid)
     for name in valid:
         if isinstance(value, str) and value.strip().lower() == name.lower():
@@ -136,7 +167,7 @@ def as_text(key: str, value: Any) -> str:
 
 
 def as_texts(key: str, value: Any) -> list[str]:
-    """One string or a list of them. A set is refused, since its order differs from run to run."""
+    """Read one string or a list of them. A set is refused, since its order differs from run to run."""
     if not isinstance(value, (str, list, tuple)):
         raise ConfigError(f"{key} must be a list of strings, got {value!r}.")
     return (

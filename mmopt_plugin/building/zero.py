@@ -60,7 +60,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         self._is_consolidated = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole state on the rank that it was consolidated to, and an empty dict on the others."""
+        """Return the whole state on the rank that it was consolidated to, and an empty dict elsewhere."""
         if self._has_no_state_yet:  # accelerator.prepare asks at this point
             return self._guarded(Optimizer.state_dict(self))
         if not self._is_consolidated:
@@ -73,7 +73,7 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         return self._guarded(super().state_dict())
 
     def _guarded(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch's class saves its own copies of the groups, which lack the inner optimizer's guard."""
+        """Add the inner optimizer's guard, which torch's class loses by saving its own copies of groups."""
         if isinstance(self.optim, FusedOptimizer):
             self.optim._guard([{**self.defaults, **group} for group in self.param_groups], saved)
         return saved

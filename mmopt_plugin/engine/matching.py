@@ -9,8 +9,9 @@ from typing import Any
 
 from mmopt_plugin.engine.algorithm import Group
 
-# DDP, torch.compile and activation checkpointing put these into the names of the same weights.
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# Where torch.compile, activation checkpointing and FSDP keep the module that they wrap. DDP's "module" is
+# left out, since a model may have a child of that name.
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PER_PARAMETER = ("params", "param_names")
 
 
@@ -63,7 +64,7 @@ def describe_difference(saved: list[Any], wanted: list[Any], label: Callable[[An
 
 def bare_name(name: str) -> str:
     """Return a weight's name without the parts that wrappers put into it."""
-    return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in str(name).split(".") if part not in ("module", *WRAPPED_MODULE_NAMES))
 
 
 def _labels(names: Iterable[str]) -> dict[tuple[str, int], int]:

@@ -1,9 +1,13 @@
-"""Validation of hyperparameters. Each check returns the value as a plain Python one."""
+"""Checks an optimizer's arguments. Each check returns the value as a plain Python one.
+
+They convert no text. ``building/values.py`` does that for configs, and uses the same ranges.
+"""
 
 from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +17,22 @@ from torch import Tensor
 from mmopt_plugin.errors import did_you_mean
 
 Check = Callable[[str, Any], Any]
+_BOUNDS = {
+    "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+
+
+def in_range(value: float, **bounds: float) -> bool:
+    """Tell whether a number keeps the bounds: any of ``minimum``, ``maximum``, ``above`` and ``below``."""
+    return all(_BOUNDS[name][0](value, bound) for name, bound in bounds.items())
+
+
+def describe_range(**bounds: float) -> str:
+    """Put the bounds of ``in_range`` into words, as in "at least 0 and below 1"."""
+    return " and ".join(f"{_BOUNDS[name][1]} {bound}" for name, bound in bounds.items())
 
 
 def _invalid(name: str, value: Any, expected: str) -> ValueError:
@@ -20,6 +40,8 @@ def _invalid(name: str, value: Any, expected: str) -> ValueError:
 
 
 def number(accepts: Callable[[float], bool], expected: str, *, whole: bool = False) -> Check:
+    """Make a check of a real number. ``expected`` says in words what ``accepts`` tests."""
+
     def check(name: str, value: Any) -> Any:
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not accepts(float(value)):
             raise _invalid(name, value, expected)
@@ -30,11 +52,17 @@ def number(accepts: Callable[[float], bool], expected: str, *, whole: bool = Fal
     return check
 
 
-non_negative = number(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
-positive = number(lambda x: x > 0, "a number above 0")
-beta = number(lambda x: 0 <= x < 1, "a number in [0, 1)")
-count = number(lambda x: x >= 0, "a whole number, 0 or more", whole=True)
-size = number(lambda x: x >= 1, "a whole number, 1 or more", whole=True)
+def bounded(*, whole: bool = False, **bounds: float) -> Check:
+    """Make a check of a number within the bounds of ``in_range``."""
+    expected = f"a {'whole number' if whole else 'number'}, {describe_range(**bounds)}"
+    return number(lambda x: in_range(x, **bounds), expected, whole=whole)
+
+
+non_negative = bounded(minimum=0, below=math.inf)
+positive = bounded(above=0)
+beta = bounded(minimum=0, below=1)
+count = bounded(minimum=0, whole=True)
+size = bounded(minimum=1, whole=True)
 integer = number(lambda x: True, "a whole number", whole=True)
 
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mmopt_plugin.algorithms.muon import suits_muon
+from mmopt_plugin.engine.matching import WRAPPED_MODULE_NAMES
 
 # What wrappers and adapters put into a name. Without it, the name is that of the layer's own weight.
 _ADDED = re.compile(
-    r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|original_module"
+    rf"\b({'|'.join(WRAPPED_MODULE_NAMES)}|base_layer|original_module"
     r"|modules_to_save\.\w+|lora_([AB]|up|down)(\.(?!weight)\w+)?)\."
 )
 _TABLE = re.compile(r"embed|(\b|_)(emb\b|table|bias)|\b(wte|wpe)\b|(norm|\bln)\w*\.weight$", re.IGNORECASE)

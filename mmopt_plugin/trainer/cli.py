@@ -50,13 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def shipped_configs() -> Path:
-    """The folder of our configs: inside the package in a wheel, beside it in a checkout."""
+    """Return the folder of our configs: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
 def find_config(name: str) -> Path:
-    """The user's file of that name, or else the shipped one."""
+    """Return the user's file of that name, or else the shipped one."""
     root = shipped_configs()
     for path in (Path(name).expanduser(), root / name.removeprefix("configs/")):
         if path.is_file():

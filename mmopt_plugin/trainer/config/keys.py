@@ -11,6 +11,7 @@ from mmengine import Config
 
 from mmopt_plugin.errors import ConfigError, first_few, reject_unknown
 from mmopt_plugin.log import warn
+from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.command_line import Unread
 
 TextTypes = Callable[[str], type | None]  # from a dotted key to what ``Unread.read`` takes
@@ -41,6 +42,7 @@ def is_runner_config(settings: Container[str]) -> bool:
 
 
 def lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[str]) -> None:
+    """Move the keys under ``train``, where Sana keeps them, to the top level."""
     section = settings.get("train")
     if not isinstance(section, dict) or "type" in section or is_runner_config(settings):
         return
@@ -55,13 +57,17 @@ def lift_train_section(settings: dict[str, Any], set_in_this_file: Collection[st
 
 
 def is_helper(key: str, cfg: Config) -> bool:
-    """Whether the config defines this name for its own use: a variable that it reads, or ``_name``."""
-    if key.startswith("_"):
+    """Tell whether the config defines this name for its own use.
+
+    That is a ``_name``, a YAML anchor, or a variable that it reads, also through ``_base_``.
+    """
+    name = re.escape(key)
+    if key.startswith("_") or re.search(rf"\b{name}:\s*&|_base_\.{name}\b", cfg.text or ""):
         return True
     code = _STRING_OR_COMMENT.sub(lambda match: match[0] if match["f"] else "", cfg.text or "")
     code = re.sub(r"(?m)^\s*\w+:", "", code)  # the keys of a base in YAML
     is_python = str(cfg.filename).lower().endswith(".py")
-    return is_python and re.search(rf"(?<![\w/]){re.escape(key)}\b(?!\s*=[^=])", code) is not None
+    return is_python and re.search(rf"(?<![\w/]){name}\b(?!\s*=[^=])", code) is not None
 
 
 def text_types(cfg: Config, trainers: TextTypes) -> TextTypes:
@@ -71,6 +77,7 @@ def text_types(cfg: Config, trainers: TextTypes) -> TextTypes:
 
 
 def apply_overrides(cfg: Config, overrides: Mapping[str, Any], text_type_of: TextTypes) -> None:
+    """Set each dotted key of ``--cfg-options`` in the config."""
     if is_runner_config(cfg._cfg_dict):
         for key in overrides:
             _check_runner_override(cfg, key, overrides)
@@ -111,7 +118,7 @@ def _override(settings: dict[str, Any], dotted_key: str, value: Any, text_type_o
 
 
 def _check_runner_override(cfg: Config, dotted_key: str, overrides: Collection[str]) -> None:
-    """A Runner passes over the keys that it does not know, so the run would go ahead unchanged."""
+    """Refuse an override that would change nothing, since a Runner ignores keys that it does not know."""
     from mmengine.runner import Runner  # slow to import
 
     settings, key = cfg._cfg_dict, dotted_key.partition(".")[0]
@@ -125,8 +132,7 @@ def _check_runner_override(cfg: Config, dotted_key: str, overrides: Collection[s
     uses = [place + dotted_key.removeprefix(key) for place in _places_of(dict.get(settings, key), sections)]
     if uses and set(uses) <= set(overrides):
         return
-    is_shared = re.search(rf"\b{re.escape(key)}:\s*&|_base_\.{re.escape(key)}\b", cfg.text or "")
-    if is_shared or is_helper(key, cfg):
+    if is_helper(key, cfg):
         raise ConfigError(
             f"--cfg-options {dotted_key}: {key} is a variable that the config has already used, so this "
             f"would change nothing. Edit the file, or set {first_few(uses) or 'the keys that use it'}."
@@ -135,15 +141,8 @@ def _check_runner_override(cfg: Config, dotted_key: str, overrides: Collection[s
 
 
 def _places_of(wanted: Any, node: Any) -> Iterator[str]:
-    """The dotted keys that hold this value."""
-    items = (
-        dict.items(node)
-        if isinstance(node, dict)
-        else enumerate(node)
-        if isinstance(node, list | tuple)
-        else ()
-    )
-    for name, item in items:
+    """Yield the dotted keys that hold this value."""
+    for name, item in limits.items_of(node):
         if type(item) is type(wanted) and repr(item) == repr(wanted):
             yield str(name)
         else:

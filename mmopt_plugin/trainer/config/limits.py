@@ -33,13 +33,19 @@ PICTURE_SIZE = Limit(300_000_000, "pixels in a picture")
 PICTURE_SIDE = Limit(100_000, "pixels along a side")
 
 
-def _items(node: Any) -> Iterable[Any]:
-    # dict's own method, because a pure-Python config's would import what its values name.
-    return dict.values(node) if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
+def items_of(node: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of a dict, the indices and items of a list, or nothing."""
+    if isinstance(node, dict):
+        return dict.items(node)  # a pure-Python config's own method would import what its values name
+    return enumerate(node) if isinstance(node, list | tuple) else ()
 
 
-def walk(root: Any, children: Callable[[Any], Iterable[Any]] = _items) -> Iterator[Any]:
-    """``root`` and all in it, within the limits. A shared part counts each time: mmengine will copy it."""
+def _values(node: Any) -> Iterable[Any]:
+    return (value for _, value in items_of(node))
+
+
+def walk(root: Any, children: Callable[[Any], Iterable[Any]] = _values) -> Iterator[Any]:
+    """Yield ``root`` and all in it, within the limits. A shared part counts each time it appears."""
     level, count = [root], 0
     for _ in range(NESTING.most + 1):
         yield from level

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import pprint
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any
 
@@ -59,8 +59,7 @@ def _visualizer(key: str, value: Any) -> dict[str, Any]:
 def _auto_lr(key: str, value: Any) -> dict[str, Any] | None:
     if value is False or value == {}:
         return None
-    options = {name: option for name, option in as_dict(key, value).items() if not is_unset(option)}
-    return dataclasses.asdict(ScalingRule.from_config(key, options))
+    return dataclasses.asdict(ScalingRule.from_config(key, value))
 
 
 def _gradient_clip(key: str, value: Any) -> float:
@@ -84,7 +83,7 @@ def _mixed_precision(key: str, value: Any) -> str:
 
 
 def _module_names(key: str, value: Any) -> list[str]:
-    """No module's name holds a comma, so "to_q,to_v" is two."""
+    """Read names of modules. None holds a comma, so "to_q,to_v" is two."""
     return [name for text in as_texts(key, value) for name in re.findall(r"[^\s,]+", text)]
 
 
@@ -93,11 +92,11 @@ class _Lora:
     rank: Annotated[int, _count]
     alpha: Annotated[float | None, partial(as_float, above=0)] = None
     dropout: Annotated[float, _share] = 0.0
-    target_modules: Annotated[Collection[str], _module_names] = ("to_q", "to_k", "to_v", "to_out.0")
+    target_modules: Annotated[Sequence[str], _module_names] = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 def _lora(key: str, value: Any) -> dict[str, Any] | None:
-    """As a plain dict, which is how checkpoints hold it."""
+    """Read ``lora`` into a plain dict, which is how checkpoints hold it."""
     if value is False:
         return None
     given = {name: option for name, option in as_dict(key, value).items() if not is_unset(option)}
@@ -113,7 +112,7 @@ def _lora(key: str, value: Any) -> dict[str, Any] | None:
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """One field per key. ``optimizer["lr"]`` is never scaled."""
+    """The trainer's settings, with one field per key. ``optimizer["lr"]`` is never scaled."""
 
     data: Annotated[dict[str, Any], _component]  # as written; ``dataset`` has it typed
     optimizer: Annotated[dict[str, Any], _component]
@@ -195,7 +194,7 @@ class TrainConfig:
         return {field.name: _literal(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     def as_python(self) -> str:
-        """A config file for the same run. mmengine's own dump sorts dicts, which reorders custom_keys."""
+        """Write out a config for the same run. mmengine's dump sorts dicts, which reorders custom_keys."""
         text = "".join(
             f"{key} = {pprint.pformat(value, sort_dicts=False)}\n" for key, value in self.as_values().items()
         )
@@ -217,7 +216,7 @@ def _literal(value: Any) -> Any:
 
 @lru_cache(maxsize=256)  # each item of a long list asks for the list's type
 def text_type_of(dotted_key: str) -> type | None:
-    """See ``text_type``."""
+    """Return ``str`` if that key of the trainer takes text or a path, and ``list`` if several."""
     section, _, name = dotted_key.rpartition(".")
     if name.isdecimal():
         return str if text_type_of(section) is list else None

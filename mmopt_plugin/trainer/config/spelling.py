@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Spelt:
-    """Acts as its value meanwhile, since a Python config may compute with those of its bases."""
+    """A number with its spelling. It acts as its value, since a Python config may compute with it."""
 
     value: float
     text: str
@@ -17,7 +17,7 @@ class _Spelt:
 
 
 class _SpeltInt(_Spelt, int):
-    """Also true and false, since bool has no subclasses."""
+    """A spelt integer or truth value, since bool can have no subclasses."""
 
 
 class _SpeltFloat(_Spelt, float):

@@ -17,7 +17,7 @@ from typing import Any
 import json5
 import yaml
 
-from mmopt_plugin.building.values import DATE_LIKE
+from mmopt_plugin.building.literals import DATE_LIKE
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.spelling import spelt
@@ -27,7 +27,7 @@ _ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<shor
 
 
 def parse_json(text: str) -> Any:
-    """With the comments and trailing commas that editors allow in settings files."""
+    """Parse JSON, with the comments and trailing commas that editors allow in settings files."""
     hooks: dict[str, Any] = dict(
         object_pairs_hook=_without_duplicates,
         parse_int=lambda digits, base=10: spelt(int(digits, base), digits),
@@ -47,7 +47,9 @@ def parse_json(text: str) -> Any:
 
 
 def _as_json_reads_it(escape: re.Match[str]) -> str:
-    """JSON5 would read "C:\\data" as "C:data", and an emoji's two escapes as two broken characters.
+    """Rewrite an escape so that JSON5 reads it as JSON does.
+
+    JSON5 would read "C:\\data" as "C:data", and an emoji's two escapes as two broken characters.
 
     A stray backslash becomes a bare ``\\u``, which is an error in a string and harmless in a comment.
     """

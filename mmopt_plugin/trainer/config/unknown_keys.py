@@ -24,14 +24,16 @@ _HARMLESS = (
     "save_model_epochs",
     "tracker_project_name",
 )
-_THEIR_DATASETS = {
-    "PixArt": re.compile(r"InternalData\w*|SAM|DreamBooth"),
-    "Sana": re.compile(r"Sana\w*Dataset\w*"),
+# For each project: the names of its datasets, and our nearest recipe.
+_THEIR_TRAINERS = {
+    "PixArt": (r"InternalData\w*|SAM|DreamBooth", "pixart/pixart_sigma_1024px_lora.py"),
+    "Sana": (r"Sana\w*Dataset\w*", "sana/sana_1600m_1024px_lora.py"),
 }
 _OTHER_LORA_KEYS = re.compile(r"lora_\w+|use_lora|network_(dim|alpha)", re.IGNORECASE)
 
 
 def check_keys(cfg: Config, valid: Collection[str], overrides: Collection[str]) -> None:
+    """Refuse the top-level keys that the trainer does not read, or warn of those that change no result."""
     given = cfg.to_dict()
     _refuse_their_configs(given)
     for key in map(str, given):
@@ -42,7 +44,7 @@ def check_keys(cfg: Config, valid: Collection[str], overrides: Collection[str]) 
             )
     reject_unknown("--cfg-options", (key.removeprefix("train.").split(".")[0] for key in overrides), valid)
     unknown = [str(key) for key in given if key not in valid]
-    _report_unknown([key for key in unknown if not is_helper(key, cfg) and not _is_shared(key, cfg)], valid)
+    _report_unknown([key for key in unknown if not is_helper(key, cfg)], valid)
 
 
 def _refuse_their_configs(given: Mapping[str, Any]) -> None:
@@ -52,13 +54,8 @@ def _refuse_their_configs(given: Mapping[str, Any]) -> None:
         "PixArt": isinstance(given.get("model"), str) and "vae_pretrained" in given,
         "Sana": str(model.get("model")).startswith("Sana"),
     }
-    for project, dataset in _THEIR_DATASETS.items():
-        if signs[project] or dataset.fullmatch(str(data.get("type"))):
-            recipe = (
-                "sana/sana_1600m_1024px_lora.py"
-                if project == "Sana"
-                else "pixart/pixart_sigma_1024px_lora.py"
-            )
+    for project, (dataset, recipe) in _THEIR_TRAINERS.items():
+        if signs[project] or re.fullmatch(dataset, str(data.get("type"))):
             raise ConfigError(
                 f"This is a config for {project}'s own train.py, whose models and datasets this trainer does "
                 "not have. To use our optimizers in that script, see docs/pixart-sana.md. To fine-tune a "
@@ -66,13 +63,8 @@ def _refuse_their_configs(given: Mapping[str, Any]) -> None:
             )
 
 
-def _is_shared(key: str, cfg: Config) -> bool:
-    """Whether a YAML or JSON config uses the key's value elsewhere, by an anchor or through ``_base_``."""
-    return re.search(rf"\b{re.escape(key)}:\s*&|_base_\.{re.escape(key)}\b", cfg.text or "") is not None
-
-
 def _report_unknown(keys: list[str], valid: Collection[str]) -> None:
-    """Without a key such as ``learning_rate`` or ``max_grad_norm``, the run is not the one asked for."""
+    """Refuse all but the harmless keys: ignoring ``learning_rate``, say, would give another run."""
     for key in keys:
         if key not in _HARMLESS:
             near = difflib.get_close_matches(key.lower(), valid, 1, 0.75)

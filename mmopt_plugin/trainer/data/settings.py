@@ -12,15 +12,8 @@ from mmopt_plugin.building.values import as_bool, as_choice, as_float, as_path, 
 from mmopt_plugin.errors import ConfigError
 
 ENCODING_KEY = "data.caption_encoding"
-
-
-def _share(key: str, value: Any) -> float:
-    if not 0 <= (share := as_float(key, value)) < 1:
-        raise ConfigError(f"{key} must be at least 0 and below 1, as 0.1 is for a tenth. Got {value!r}.")
-    return share
-
-
-_Share = Annotated[float | None, _share]  # None holds out only what an earlier run did
+# None holds out only what an earlier run did.
+_Share = Annotated[float | None, partial(as_float, minimum=0, below=1)]
 
 
 def _path(key: str, value: Any) -> Path:

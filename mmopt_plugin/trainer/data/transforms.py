@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import random
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from mmengine.runner import set_random_seed
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from mmopt_plugin.building.literals import parse_literal
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.trainer.data.buckets import Shape, nearest_bucket
 from mmopt_plugin.trainer.data.image_decoding import load_image
@@ -42,7 +42,7 @@ class ImageTransform:
     """Turns an image file into a (3, height, width) tensor in [−1, 1], in the nearest of any buckets."""
 
     def __init__(self, steps: Any, buckets: Sequence[Shape] = (), size: int = 0) -> None:
-        """Without ``steps`` or ``buckets``, the picture becomes a square of that ``size``."""
+        """Build the pipeline. Without ``steps`` or ``buckets``, it makes a square of that ``size``."""
         self._square = size if steps is None and not buckets else 0
         if steps is None:
             steps = [] if buckets else _default_steps(size)
@@ -50,7 +50,7 @@ class ImageTransform:
             isinstance(s, Mapping) and "type" in s for s in steps
         ):
             raise ConfigError(f"data.pipeline must be a list of dicts with a 'type', got {steps!r}.")
-        self.steps = [{key: _as_python(value) for key, value in step.items()} for step in steps]
+        self.steps = [_as_python(step) for step in steps]
         self._buckets = buckets
         self._compose = Compose([_build(step) for step in self.steps])
 
@@ -95,7 +95,7 @@ def _next_draws() -> tuple[float, float, float]:
 
 
 def _fitted(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """Scales only the centre that is kept."""
+    """Crop the picture's centre to the shape's proportions, and scale only that."""
     return np.array(ImageOps.fit(Image.fromarray(pixels), shape[::-1], Image.Resampling.BICUBIC))
 
 
@@ -116,13 +116,10 @@ def _build(step: dict[str, Any]) -> Any:
 
 
 def _as_python(value: Any) -> Any:
-    """mmcv insists on tuples for sizes and on real numbers, where YAML and JSON give lists and strings."""
+    """Turn the lists and strings of YAML and JSON into the tuples and numbers that mmcv insists on."""
     if isinstance(value, Mapping):
         return {key: _as_python(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         items = [_as_python(item) for item in value]
         return tuple(items) if all(isinstance(item, int) for item in items) else items
-    try:
-        return ast.literal_eval(value) if isinstance(value, str) else value
-    except (SyntaxError, ValueError):
-        return value
+    return parse_literal(value) if isinstance(value, str) else value

@@ -14,7 +14,7 @@ from diffusers.models.attention_processor import SanaLinearAttnProcessor2_0
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mmopt_plugin.building.values import as_bool, as_choice, as_float, as_int, is_unset
+from mmopt_plugin.building.values import as_choice, as_float, as_int, convert, is_unset, types_in
 from mmopt_plugin.errors import ConfigError, reject_unknown
 
 PIXART, SANA = "PixArtTransformer2DModel", "SanaTransformer2DModel"
@@ -27,28 +27,26 @@ def is_sana(transformer: Transformer) -> bool:
 
 
 def parse_model(model: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The class name and the arguments in a config's ``model``."""
+    """Return the class name and the converted arguments in a config's ``model``."""
     given = dict(model)
     name = as_choice("model.type", str(given.pop("type")).rpartition(".")[2], (PIXART, SANA))
-    parameters = inspect.signature(getattr(diffusers, name)).parameters
+    parameters = inspect.signature(getattr(diffusers, name), eval_str=True).parameters
     reject_unknown("model", given, parameters)
     return name, {key: _argument(parameters[key], value) for key, value in given.items()}
 
 
 def _argument(parameter: inspect.Parameter, value: Any) -> Any:
-    key, annotation = f"model.{parameter.name}", str(parameter.annotation)
+    key, types = f"model.{parameter.name}", types_in(parameter.annotation)
     if is_unset(value):
-        return None if "None" in annotation or "Optional" in annotation else parameter.default
-    if "bool" in annotation:
-        return as_bool(key, value)
+        return None if type(None) in types else parameter.default
     # diffusers calls interpolation_scale an int, but PixArt-Σ at 256 px has 0.5.
-    if "float" in annotation or parameter.name == "interpolation_scale":
+    if float in types or parameter.name == "interpolation_scale":
         return as_float(key, value)
-    return as_int(key, value, minimum=1) if "int" in annotation else value
+    return as_int(key, value, minimum=1) if int in types else convert(key, value, types)
 
 
 def build_transformer(model: Mapping[str, Any]) -> Transformer:
-    """A transformer with random weights, from a config's ``model``."""
+    """Build a transformer with random weights from a config's ``model``."""
     name, arguments = parse_model(model)
     try:
         return getattr(diffusers, name)(**arguments)
@@ -57,7 +55,7 @@ def build_transformer(model: Mapping[str, Any]) -> Transformer:
 
 
 def architecture_of(transformer: Transformer) -> dict[str, Any]:
-    """What its ``config.json`` would hold. FSDP2 renames the class."""
+    """Return what the transformer's ``config.json`` would hold, even if FSDP2 has renamed its class."""
     settings = {
         key: value for key, value in json.loads(transformer.to_json_string()).items() if key[0] != "_"
     }
@@ -65,7 +63,7 @@ def architecture_of(transformer: Transformer) -> dict[str, Any]:
 
 
 def from_architecture(architecture: Mapping[str, Any]) -> Transformer:
-    """With random weights. Early PixArt pipelines name the generic ``Transformer2DModel``."""
+    """Build a transformer with random weights. Early PixArt pipelines name ``Transformer2DModel``."""
     name = SANA if architecture.get("_class_name") == SANA else PIXART
     return getattr(diffusers, name).from_config(dict(architecture))
 
@@ -85,7 +83,10 @@ class _Fp32LinearAttention(SanaLinearAttnProcessor2_0):
 
 
 def keep_linear_attention_in_fp32(transformer: Transformer) -> None:
-    """diffusers casts Sana's attention to fp32, and autocast undoes that. In fp16 it then divides 0 by 0."""
+    """Keep Sana's linear attention out of autocast.
+
+    diffusers casts Sana's attention to fp32, and autocast undoes that. In fp16 it then divides 0 by 0.
+    """
     for module in transformer.modules():
         if isinstance(getattr(module, "processor", None), SanaLinearAttnProcessor2_0):
             module.set_processor(_Fp32LinearAttention())
@@ -115,7 +116,7 @@ def predict(
     text_mask: Tensor,
     vae_factor: int = PIXART_VAE_FACTOR,
 ) -> Tensor:
-    """The fp32 prediction for ``noisy``, without the variance channels that PixArt appends."""
+    """Return the fp32 prediction for ``noisy``, without the variance channels that PixArt appends."""
     dtype = transformer.proj_out.weight.dtype
     batch_size, channels, height, width = noisy.shape
     conditions = {}

@@ -15,8 +15,8 @@ from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import converted_for_mmengine
 from mmopt_plugin.building.runner_auto_lr import rule_to_add
 from mmopt_plugin.building.scaling import ScalingRule
-from mmopt_plugin.building.signatures import Signature, from_text
-from mmopt_plugin.building.values import as_dict
+from mmopt_plugin.building.signatures import Signature
+from mmopt_plugin.building.values import as_dict, convert
 from mmopt_plugin.errors import ConfigError, reject_near_misses
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
@@ -42,13 +42,13 @@ def check_keys(cfg: Config) -> None:
 
 
 def convert_runner_settings(cfg: Config) -> None:
-    """mmengine's own settings only: what text means to a model or a dataset is theirs to say."""
+    """Convert text in mmengine's own settings. What text means to a model or a dataset is theirs to say."""
     for key in _NUMERIC_SECTIONS:
         for section in _as_list(cfg.get(key)):
             for name, value in as_dict(key, section).items():
-                # Only what changes: a pure-Python config cannot save a class that was written back.
-                if (converted := from_text(f"{key}.{name}", value)) is not value:
-                    section[name] = converted
+                # Only text: a pure-Python config cannot save a class that was written back.
+                if any(isinstance(item, str) for item in _as_list(value)):
+                    section[name] = convert(f"{key}.{name}", value, set())
 
 
 def refuse_what_mmengine_crashes_on(cfg: Config) -> None:
@@ -62,7 +62,7 @@ def refuse_what_mmengine_crashes_on(cfg: Config) -> None:
 
 
 def convert_optimizer_settings(optim_wrapper: Any) -> None:
-    """mmengine's default constructor takes numbers only, and suggests no spelling."""
+    """Convert and check ``optim_wrapper`` for mmengine's default constructor, which takes numbers only."""
     if "optimizer" not in as_dict("optim_wrapper", optim_wrapper):
         reject_near_misses("optim_wrapper", optim_wrapper, ["optimizer"])
         if not optim_wrapper.get("constructor"):
@@ -78,7 +78,7 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
     spec.try_out()
     spec.explain_name()
     if options := optim_wrapper.get("paramwise_cfg"):
-        options.update(converted := converted_for_mmengine(options, spec.signature.read_group_fields))
+        options.update(converted := converted_for_mmengine(options, spec.signature))
         unread = {field for entry in converted["custom_keys"].values() for field in spec.unread(entry)}
         warn_of_unread(unread - {"requires_grad"}, spec.without_zero().name)  # that one has its own warning
     optim_wrapper["optimizer"].update(
@@ -91,7 +91,7 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
 
 
 def check_momentum_schedulers(cfg: Config) -> None:
-    """mmengine's unpack exactly two betas, and crash on CAME's three."""
+    """Refuse a momentum scheduler with CAME's three betas, since mmengine's unpack exactly two."""
     names = [_name_of(scheduler.get("type")) for scheduler in _as_list(cfg.get("param_scheduler"))]
     schedulers = [name for name in names if name.endswith("Momentum")]
     if not schedulers or not (optimizer := cfg.optim_wrapper.get("optimizer")):
@@ -110,7 +110,7 @@ def check_momentum_schedulers(cfg: Config) -> None:
 
 
 def add_hooks(cfg: Config) -> ScalingRule | None:
-    """``auto_lr`` is replaced by its hook, so the config saved in the work dir scales once too."""
+    """Add our hooks to the config. One replaces ``auto_lr``, so that the saved config scales once too."""
     hooks = _as_list(cfg.get("custom_hooks"))
     present = [*hooks, *as_dict("default_hooks", cfg.get("default_hooks")).values()]
     by_name = {_name_of(hook.get("type")): hook for hook in present if isinstance(hook, dict)}
@@ -133,7 +133,7 @@ def add_hooks(cfg: Config) -> ScalingRule | None:
 
 
 def _is_variant_of(key: str, names: list[str]) -> bool:
-    """``param_scheduler_2`` is a variable, not a typing mistake."""
+    """Tell whether a key is a variable such as ``param_scheduler_2``, and so no typing mistake."""
     return any(key.startswith(f"{name}_") or key.endswith(f"_{name}") for name in names)
 
 

@@ -154,6 +154,24 @@ def test_a_base_in_an_installed_package(write, monkeypatch):
     assert read_config(write("c.py", "_base_ = 'mmseg::_base_/runtime.py'")).seed == 3
 
 
+def test_inheritance_gives_what_mmengines_own_reader_gives(write, monkeypatch):
+    monkeypatch.setenv("EPOCHS", "7")
+    write("sub/root.json", '{"model": {"type": "A", "head": {"type": "B", "size": 1}}, "steps": [1, 2]}')
+    write("sub/a.yaml", "_base_: root.json\nmodel: {depth: {{_base_.model.head.size}}}\nat: {{fileDirname}}")
+    write("b.py", "import os\ndef f(): pass\noptimizer = dict(type='SGD', lr=3)\n__own = 1")
+    lines = [
+        "_base_ = ['sub/a.yaml', './b.py']",
+        "_base_.optimizer.lr *= 2",
+        "model = dict(head=dict(_delete_=True, type='C'), steps={{_base_.steps}})",
+        "name, epochs = '{{fileBasenameNoExtension}}', {{'$EPOCHS:1'}}",
+    ]
+    for path in [write("c.py", "\n".join(lines)), *(Path(__file__).parents[3] / "configs/sana").glob("*.py")]:
+        theirs = Config.fromfile(path).to_dict()
+        assert repr(read_config(path).to_dict()) == repr(theirs).replace("'_delete_': True, ", "")
+    with pytest.raises(ConfigError, match=r"c\.py: Duplicate key .*: optimizer"):
+        read_config(write("c.py", "_base_ = ['b.py', 'b.py']"))
+
+
 def test_overrides(write):
     overrides = {"train.optimizer.lr": 1, "optimizer.betas.1": 0.5, "auto_lr.rule": "sqrt", "new.deep.key": 2}
     assert read_config(write(*FORMS["sana"]), overrides).to_dict() == dict(
@@ -223,17 +241,17 @@ def test_a_mistake_in_a_base_names_that_file(write):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [(Config, "_file2dict"), (Config, "_get_base_files"), (mmengine_config, "get_installed_path")],
+    ("owner", "name"), [(Config, "_substitute_base_vars"), (mmengine_config, "get_installed_path")]
 )
 def test_a_rename_in_mmengine_fails_loudly(write, monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
     before = dict(vars(Config)), dict(vars(mmengine_config))
-    with pytest.raises(AttributeError, match=name):
+    with pytest.raises((ConfigError, KeyError), match=name):
         read_config(write("c.yaml", YAML))
     assert (dict(vars(Config)), dict(vars(mmengine_config))) == before
 
 
+@pytest.mark.slow
 def test_optimizers_are_built_without_the_readers_libraries():
     program = """
 import sys
