@@ -16,6 +16,8 @@ from mmopt_plugin import build_optimizer
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers import OPTIMIZERS
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 
 def settings_of(optimizer):
     return [dict(group, params=None) for group in optimizer.param_groups]

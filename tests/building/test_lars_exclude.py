@@ -9,7 +9,7 @@ from torch import nn
 from mmopt_plugin import LARS, LARS8bit, PytorchLARS
 
 
-@pytest.mark.parametrize("backend", ["reference", "auto"])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cls", [LARS, LARS8bit, PytorchLARS])
 def test_an_excluded_group_steps_like_sgd_and_the_others_are_capped(cls, backend):
     torch.manual_seed(0)

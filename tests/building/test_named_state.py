@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 
 from mmopt_plugin import CAMEWrapper, build_optimizer
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 NAMES = ["0.weight", "0.bias", "1.weight", "1.bias"]
 
 

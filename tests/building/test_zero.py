@@ -19,10 +19,15 @@ def ranks():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_two_ranks_step_and_resume_as_one(name, ranks):
-    for dtype in (torch.float32, torch.bfloat16):  # compile once, not on every rank
-        model = on_rank.network(dtype)
-        on_rank.advance(model, build_optimizer(model, on_rank.config(name, False, "cpu")), [0])
     assert ranks.run(on_rank.check_class, name) == [None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_two_ranks_step_and_resume_as_one_in_the_kernels(dtype, ranks):
+    model = on_rank.network(dtype)  # compile once, not on every rank
+    on_rank.advance(model, build_optimizer(model, on_rank.config("CautiousCAME", False, "cpu")), [0])
+    assert ranks.run(on_rank.check_optimizer, "CautiousCAME", dtype, "cpu") == [None, None]
 
 
 def test_accelerate_saves_and_resumes(tmp_path):

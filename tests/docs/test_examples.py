@@ -25,6 +25,8 @@ from mmopt_plugin.trainer.config.config_file import read_config
 from tools.benchmarks.sharding import cost_per_rank
 from tools.model_shapes import shapes_of
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -115,6 +117,7 @@ def test_the_table_of_state_sizes():
             assert [f"{size:.2f}" for size in sizes] == stated, name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(is_installed("mmcv"), reason="the trainer needs mmcv 2")
 @pytest.mark.parametrize("row", rows("| Card |"), ids=lambda row: f"{row[0]} {row[1]}")
 def test_each_cards_row_is_a_plan_that_fits(row, capsys):

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import mmopt_plugin
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_cpu_kernels")]
+
 STEPS = 6
 
 

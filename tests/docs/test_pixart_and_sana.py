@@ -14,6 +14,8 @@ from torch import nn
 import mmopt_plugin
 from mmopt_plugin.building.hosts import is_installed
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 # The calls that both scripts make, in their order. A diff's lines replace those that start alike.
 OUTLINE = """
 from accelerate import Accelerator

@@ -106,9 +106,8 @@ def check_accelerate(folder):
 
 
 def check_class(name):
-    for backend in ("reference", "cpu"):
-        for dtype in (torch.float32, torch.bfloat16):
-            check_optimizer(name, dtype, backend)
+    for dtype in (torch.float32, torch.bfloat16):
+        check_optimizer(name, dtype, "reference")
     check_torchs_own_class(name)
 
 

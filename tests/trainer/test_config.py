@@ -23,6 +23,8 @@ from mmopt_plugin.trainer.cli import find_config, main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import TrainConfig, parse_config
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 YAML = """\
 # Größe: klein
 custom_imports: {imports: [mmopt_plugin]}
@@ -196,6 +198,7 @@ def test_auto_lr_turns_off(off, tmp_path, capsys):
     assert "Learning rate: 0.001 (no auto_lr)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_pure_python_config_names_classes(tmp_path):
     text = "\n".join(
         f"{key} = {value!r}" for key, value in read_config(find_config(DIGITS)).to_dict().items()

@@ -10,6 +10,8 @@ from support.training import arguments, assert_same_run, checkpoint, exported, f
 from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.tasks.digits import Digits
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 SANA = LORA_RECIPES["sana"]
 ADAMW = "digits/sana_adamw.py"
 
@@ -29,6 +31,7 @@ def no_room_for_samples(monkeypatch):
     monkeypatch.setattr(Digits, "denoise", sample)
 
 
+@pytest.mark.slow
 def test_frozen_adapters_stay_in_the_result(pipelines, photos, tmp_path, capsys):
     first, second = tmp_path / "first", tmp_path / "second"
     train(first, quick(pipelines["sana"], photos, freeze="lora_A"), cfg=SANA)

@@ -61,6 +61,7 @@ TOO_MUCH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text", "limit"), TOO_MUCH.values(), ids=TOO_MUCH)
 def test_a_refusal_names_the_file_and_the_limit(tmp_path, name, text, limit):
     (path := tmp_path / name).write_text(text())
@@ -119,6 +120,7 @@ FILES = st.binary(max_size=40) | st.builds(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["c.py", "c.yaml", "c.json", "metadata.csv", "metadata.jsonl", "a.txt"])
 def test_any_small_file_gives_a_result_or_a_config_error(tmp_path, name):
@@ -139,6 +141,7 @@ SCALARS = KEYS | st.sampled_from([None, True, 1, 1.5, "a cat", "\ud83d"])
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["a.json", "meta_cap.json", "meta_data.json"])
 def test_any_json_of_another_layout_gives_text_or_a_config_error(tmp_path, name):
