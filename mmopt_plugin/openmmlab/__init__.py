@@ -1,1 +1,1 @@
-"""Private. What plugs into mmengine: hooks, wrappers, and running a Runner config."""
+"""Private. The mmengine adapter: the hooks and wrappers that a user's own config names."""

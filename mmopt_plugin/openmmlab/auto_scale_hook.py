@@ -10,8 +10,8 @@ from mmengine.hooks import Hook
 from mmopt_plugin.building.runner_auto_lr import rule_to_add
 from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.openmmlab.optim_wrapper import inner_optimizer, unscheduled_lrs, wrappers_of
-from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
+from mmopt_plugin.openmmlab.optim_wrapper import inner_optimizer, wrappers_of
+from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
 
 
 class AutoScaleLRHook(Hook):
@@ -57,7 +57,7 @@ class AutoScaleLRHook(Hook):
 
     def _note_configured_lrs(self, runner: Any) -> None:
         for name in wrappers_of(runner):
-            self._configured_lrs.setdefault(name, unscheduled_lrs(runner, name))
+            self._configured_lrs.setdefault(name, Schedule(runner, name).unscheduled("lr"))
 
     def before_train(self, runner: Any) -> None:
         # The first call after a checkpoint is loaded. The schedulers have long taken their first step.
@@ -77,32 +77,31 @@ class AutoScaleLRHook(Hook):
 
     def _scale(self, runner: Any, name: str, wrapper: Any) -> None:
         factors = (_batch_size(runner.train_dataloader), runner.world_size, wrapper._accumulative_counts)
-        batch_size = math.prod(factors)
-        ratio = self.scaling.ratio(batch_size)
-        groups, lrs = wrapper.param_groups, unscheduled_lrs(runner, name)
-        applied = list(map(_applied_ratio, groups, lrs, self._configured_lrs[name]))
+        schedule, batch_size = Schedule(runner, name), math.prod(factors)
+        ratio, lrs = self.scaling.ratio(batch_size), schedule.unscheduled("lr")
+        applied = list(map(_applied_ratio, wrapper.param_groups, lrs, self._configured_lrs[name]))
 
         # With several groups, the last is mmengine's record of the base settings.
-        arithmetic = self.scaling.arithmetic(lrs[-1] / applied[-1], batch_size)
-        runner.logger.info(
-            f"AutoScaleLRHook{name and f' ({name})'}: batch {factors[0]} x {factors[1]} process(es) x "
-            f"accumulation {factors[2]} = {batch_size}; {arithmetic}"
-        )
+        arithmetic = describe_scaling(self.scaling, lrs[-1] / applied[-1], factors)
+        runner.logger.info(f"AutoScaleLRHook{name and f' ({name})'}: {arithmetic}")
         if runner.iter > 0 and not math.isclose(applied[0], ratio):
             runner.logger.warning(
                 f"AutoScaleLRHook: the checkpoint's lr was scaled by {applied[0]:.6g}, and a batch size of "
                 f"{batch_size} needs {ratio:.6g}. Rescaling the rest of the schedule."
             )
-        rescale_schedule(runner, name, "lr", [ratio / earlier for earlier in applied])
-        for group in groups:
-            group[APPLIED_RATIO] = ratio
+        schedule.set_auto_lr_ratio(ratio, applied)
+
+
+def describe_scaling(scaling: ScalingRule, lr: float, factors: tuple[int, int, int]) -> str:
+    """Spell out the scaling of an lr. The factors are the batch size, the processes and the accumulation."""
+    (batch, processes, accumulation), total = factors, math.prod(factors)
+    product = f"batch {batch} x {processes} process(es) x accumulation {accumulation} = {total}"
+    return f"{product}; {scaling.arithmetic(lr, total)}"
 
 
 def _applied_ratio(group: dict[str, Any], lr: float, configured_lr: float) -> float:
-    if APPLIED_RATIO in group:
-        return group[APPLIED_RATIO]
-    # A new run, or a checkpoint whose lr was scaled in some other way or not at all.
-    return lr / configured_lr if lr and configured_lr else 1.0
+    # There is no record in a new run, or in a checkpoint whose lr was scaled in some other way or not at all.
+    return group.get(APPLIED_RATIO, lr / configured_lr if lr and configured_lr else 1.0)
 
 
 def _batch_size(dataloader: Any) -> int:

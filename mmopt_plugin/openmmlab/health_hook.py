@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +14,15 @@ from torch.utils.hooks import RemovableHandle
 from mmopt_plugin.building.runner_auto_lr import follow_auto_lr
 from mmopt_plugin.building.values import as_float
 from mmopt_plugin.errors import ConfigError, first_few
-from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
-from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook, samples_of
+from mmopt_plugin.openmmlab.health_monitor import Diverged, HealthMonitor, Skip, samples_of
+from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of, wrappers_of
 from mmopt_plugin.state.sharding import local
 
-# GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
-MAX_SKIPPED_IN_A_ROW = 25
 # The keys by which OpenMMLab's models, and mmagic's wrappers of diffusers, name the weights to start from.
 _PRETRAINED_KEYS = ("pretrained", "from_pretrained", "pretrained_model_name_or_path", "pretrained_model_path")
 
 
-class Diverged(ConfigError):
-    """The loss, the gradient or the weights stay non-finite."""
-
-
-class HealthHook(UpdateRatioHook):
+class HealthHook(HealthMonitor):
     """Log the size of the updates, and name the weights whose gradient is not finite.
 
     Each log line gets ``update_ratio``, ``max_update_ratio``, ``clipped`` and ``skipped_steps``. The run
@@ -54,17 +50,16 @@ class HealthHook(UpdateRatioHook):
         follow_auto_lr(runner)  # a FlexibleRunner resumes ahead of before_run
 
     def before_train(self, runner: Any) -> None:
+        for name in wrappers_of(runner):  # the message hub carries the count through a resume
+            if so_far := runner.message_hub.log_scalars.get(f"train/{name and name + '.'}skipped_steps"):
+                self.skipped_steps[name] = int(so_far.current())
         super().before_train(runner)
-        self._is_pretrained = bool(runner.cfg.get("load_from")) or _has_pretrained_part(
-            runner.cfg.get("model")
-        )
+        cfg = runner.cfg
+        self._is_pretrained = bool(cfg.get("load_from")) or _has_pretrained_part(cfg.get("model"))
         if not self._wrappers:
             runner.logger.warning(f"HealthHook cannot watch a {type(runner.optim_wrapper).__name__}.")
         self._watches = {name: _SkipWatch(wrapper) for name, wrapper in self._wrappers.items()}
-        # Some models hold a weight that they neither initialise nor use.
-        self._unused = {weight for each in self._wrappers.values() for weight in _nan_weights(each)}
-        for name in self._wrappers:
-            self._count_skipped(runner, name, 0)
+        self._unused = set(self._nan_weights())  # some models hold a weight that they never initialise or use
 
     def after_train(self, runner: Any) -> None:
         for watch in self._watches.values():
@@ -72,41 +67,42 @@ class HealthHook(UpdateRatioHook):
         self._refuse_nan_weights(runner)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        """Or such checkpoints would take the place of the good ones."""
+        """Refuse to save NaN weights, whose checkpoints would take the place of the good ones."""
         self._refuse_nan_weights(runner)
 
     def _refuse_nan_weights(self, runner: Any) -> None:
-        weights = (weight for each in self._wrappers.values() for weight in _nan_weights(each))
-        if lost := [self._name_of(weight) for weight in weights if weight not in self._unused]:
+        if lost := [self._name_of(weight) for weight in self._nan_weights() if weight not in self._unused]:
             raise Diverged(
                 f"Stopped at iteration {min(runner.iter + 1, runner.max_iters)}: {first_few(lost)} became "
                 "NaN. Lower the lr, or take one of mmopt_plugin's optimizers, which skip a bad gradient."
             )
 
-    def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
-        if before:
-            self._refuse_nan_weights(runner)
-        super()._after_update(runner, name, before)
-        watch = self._watches[name]
-        known = watch.culprits
-        if not (in_a_row := watch.after_update()):
-            return
-        self._count_skipped(runner, name, 1)
-        names = first_few(list(map(self._name_of, watch.culprits)))
-        cause = f"the gradient of {names} is not finite" if names else "the gradient is not finite"
-        if in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise Diverged(
-                f"Stopped at iteration {runner.iter + 1}: {cause}, and {watch.extent} skipped {in_a_row} "
-                "times in a row. Lower the lr, or look for a NaN in the data or in that layer."
-            )
-        is_news = in_a_row == 1 or list(map(id, known)) != list(map(id, watch.culprits))
-        if is_news and not watch.is_by_scaler:  # which finds its scale by skipping
-            runner.logger.warning(f"Iteration {runner.iter + 1}: {cause}, so {watch.extent} skipped.")
+    def _nan_weights(self) -> Iterator[Tensor]:
+        for wrapper in self._wrappers.values():
+            if samples := samples_of(wrapper.optimizer):
+                device = next(iter(samples.values())).device
+                is_nan = torch.stack([sample.isnan().any().to(device) for sample in samples.values()])
+                yield from itertools.compress(samples, is_nan.tolist())
 
-    def _count_skipped(self, runner: Any, name: str, more: int) -> None:
-        """The message hub carries the count through a resume."""
-        so_far = runner.message_hub.log_scalars.get(f"train/{name and name + '.'}skipped_steps")
-        self._log(runner, name, skipped_steps=more + (int(so_far.current()) if so_far else 0))
+    def _log_update_ratio(self, runner: Any, name: str, before: Mapping[Tensor, Tensor]) -> None:
+        self._refuse_nan_weights(runner)
+        super()._log_update_ratio(runner, name, before)
+
+    def _last_skip(self, runner: Any, name: str) -> Skip | None:
+        watch = self._watches[name]
+        known = set(watch.culprits)
+        if not (in_a_row := watch.after_update()):
+            return None
+        names = first_few(list(map(self._name_of, watch.culprits)))
+        cause = f"{runner.iter + 1}: the gradient{names and f' of {names}'} is not finite"
+        # A loss scaler finds its scale by skipping.
+        is_worth_a_warning = (in_a_row == 1 or known != set(watch.culprits)) and not watch.is_by_scaler
+        return Skip(
+            in_a_row,
+            warning=f"Iteration {cause}, so {watch.extent} skipped." if is_worth_a_warning else None,
+            error=f"Stopped at iteration {cause}, and {watch.extent} skipped {in_a_row} times in a row. "
+            "Lower the lr, or look for a NaN in the data or in that layer.",
+        )
 
 
 class _SkipWatch:
@@ -119,23 +115,22 @@ class _SkipWatch:
         self._optimizer = wrapper.optimizer
         self._by_scaler = 0  # updates in a row
         self._has_stepped = False
-        self._step_hook: RemovableHandle | None = None
-        if hasattr(wrapper, "loss_scaler"):
-            self._step_hook = self._optimizer.register_step_pre_hook(self._note_step)
+        has_scaler = hasattr(wrapper, "loss_scaler")
+        self._step_hook = self._optimizer.register_step_pre_hook(self._note_step) if has_scaler else None
         self._gradient_hooks: dict[Tensor, RemovableHandle] = {}
-        self._bad_in_a_row: dict[Tensor, int] = {}  # of the gradients that were looked at
+        self._bad_in_a_row = Counter[Tensor]()  # of the gradients that were looked at
         self._is_finite: dict[Tensor, Tensor] = {}
 
     def after_update(self) -> int:
-        """The most updates in a row that any weight has missed of its own, or 0 if none missed this one."""
+        """Return the most updates in a row that any weight has missed, or 0 if none missed this one."""
         self.is_by_scaler = bool(self._step_hook) and not self._has_stepped
         self._by_scaler, self._has_stepped = self._by_scaler + 1 if self.is_by_scaler else 0, False
         skipped = {} if self.is_by_scaler else skipped_in_a_row(self._optimizer)
         # Clipping spreads one weight's NaN over all, so the next gradients are looked at as they arrive.
-        seen, self._is_finite = self._is_finite, {}
+        seen, self._is_finite = {weight: bool(each) for weight, each in self._is_finite.items()}, {}
         found = [weight for weight, is_finite in seen.items() if not is_finite]
-        counts = {weight: self._bad_in_a_row.pop(weight, 0) for weight in seen}
-        self._bad_in_a_row.update({weight: counts[weight] + 1 for weight in found})
+        for weight in seen:
+            self._bad_in_a_row[weight] = 0 if seen[weight] else self._bad_in_a_row[weight] + 1
         if self.is_by_scaler or len(skipped) > 1:
             self._watch_gradients(weights_of(self._optimizer))
         else:  # a weight that had no gradient, such as an unused expert, is not yet cleared
@@ -144,7 +139,7 @@ class _SkipWatch:
         self.extent = f"{len(skipped):,} weights were" if len(skipped) > 1 else "that weight was"
         if self.is_by_scaler:
             self.extent = "all weights were"
-        elif len(skipped) > 1 and not found and self._is_whole(skipped):
+        elif len(skipped) > 1 and not found and self._skips_all(skipped):
             self.culprits, self.extent = [], "all weights were"
         by_scaler = [self._bad_in_a_row[weight] for weight in found] if self.is_by_scaler else []
         return max([self._by_scaler, *by_scaler, *skipped.values()])
@@ -154,7 +149,7 @@ class _SkipWatch:
         if self._step_hook:
             self._step_hook.remove()
 
-    def _is_whole(self, skipped: Mapping[Tensor, int]) -> bool:
+    def _skips_all(self, skipped: Mapping[Tensor, int]) -> bool:
         return all(weight in skipped for weight in weights_of(self._optimizer) if weight.requires_grad)
 
     def _note_step(self, optimizer: Any, *_: Any) -> None:
@@ -183,14 +178,6 @@ def _has_pretrained_part(settings: Any) -> bool:
     if getattr(kind, "__name__", str(kind)).rpartition(".")[2] in ("Pretrained", "PretrainedInit"):
         return bool(settings.get("checkpoint"))
     return any(map(settings.get, _PRETRAINED_KEYS)) or _has_pretrained_part(list(settings.values()))
-
-
-def _nan_weights(wrapper: Any) -> list[Tensor]:
-    if not (samples := samples_of(wrapper.optimizer)):
-        return []
-    device = next(iter(samples.values())).device
-    is_nan = torch.stack([sample.isnan().any().to(device) for sample in samples.values()]).tolist()
-    return [weight for weight, has_nan in zip(samples, is_nan, strict=True) if has_nan]
 
 
 def _as_range(given: Any) -> tuple[float, float]:

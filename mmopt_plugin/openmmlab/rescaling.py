@@ -1,4 +1,4 @@
-"""Multiplies the rest of a schedule that mmengine's schedulers have begun."""
+"""Reads and rescales the values that mmengine's schedulers keep in an optimizer's groups."""
 
 from __future__ import annotations
 
@@ -8,37 +8,74 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from mmopt_plugin.openmmlab.optim_wrapper import schedule_fields, schedulers_of, wrappers_of
+from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 
 # Kept in each group, so that a checkpoint restores it exactly when it restores the group's lr.
 APPLIED_RATIO = "auto_lr_ratio"
 
 
+class Schedule:
+    """One of a Runner's optimizer wrappers, with the schedulers that change its groups.
+
+    A ``key`` is a setting of the groups, such as "lr".
+    """
+
+    def __init__(self, runner: Any, name: str) -> None:
+        self.runner, self.name, self.wrapper = runner, name, wrappers_of(runner)[name]
+
+    def schedulers(self, key: str | None = None) -> list[Any]:
+        """Return all of the wrapper's schedulers, or only those that set ``key``."""
+        schedulers = self.runner.param_schedulers or []
+        schedulers = schedulers[self.name] if isinstance(schedulers, dict) else schedulers
+        return [scheduler for scheduler in schedulers if key in (None, scheduler.param_name)]
+
+    def fields(self, key: str) -> list[str]:
+        """Return the groups' fields in which schedulers keep ``key``. The first is the unscheduled value.
+
+        Some optimizers have fields of these names with a meaning of their own, such as optimi's ``max_lr``.
+        """
+        if any(hasattr(scheduler, "_schedule_phases") for scheduler in self.schedulers(key)):
+            return [f"max_{key}", f"initial_{key}", f"min_{key}"]  # OneCycle, which overwrites them
+        initial = f"initial_{key}"
+        is_there = all(group.get(initial) is not None for group in self.wrapper.param_groups)
+        return [initial] if is_there and initial not in self.wrapper.defaults else []
+
+    def unscheduled(self, key: str, groups: list[dict[str, Any]] | None = None) -> list[Any]:
+        """Return ``key`` as it was before the schedulers, for the wrapper's groups or for copies of them."""
+        field = (*self.fields(key), key)[0]
+        values = [group.get(field, group[key]) for group in groups or self.wrapper.param_groups]
+        return list(map(float, values)) if key == "lr" else values  # an lr may be a tensor
+
+    def rescale(self, key: str, factors: Sequence[float]) -> None:
+        """Go on as if each group had always had its ``key`` times its factor."""
+        groups, defaults, fields = self.wrapper.param_groups, self.wrapper.defaults, self.fields(key)
+        # optimi divides its decay by max_lr, which is the optimizer's lr unless the config gives another.
+        follows = key == "lr" and "max_lr" not in fields and defaults.get("max_lr", ()) == defaults.get("lr")
+        if any(factor != 1 for factor in factors):
+            floor = _owed_to_eta_min(self.schedulers(key), key, self.runner.train_dataloader)
+            for group, factor in zip(groups, factors, strict=True):
+                group[key] = (group[key] - floor) * factor + floor
+                for field in group.keys() & fields:
+                    group[field] = group[field] * factor
+                if follows and group.get("max_lr"):
+                    group["max_lr"] = group["max_lr"] * factors[-1]
+        for scheduler in self.schedulers(key):
+            scheduler.base_values = [group.get(f"initial_{key}", group[key]) for group in groups]
+            scheduler._last_value = [group[key] for group in groups]
+
+    def set_auto_lr_ratio(self, ratio: float, applied: Sequence[float]) -> None:
+        """Scale each group's lr by ``ratio`` in place of the ratio that has been applied to it so far."""
+        self.rescale("lr", [ratio / earlier for earlier in applied])
+        for group in self.wrapper.param_groups:
+            group[APPLIED_RATIO] = ratio
+
+
 def rescale_schedule(runner: Any, wrapper_name: str, key: str, factors: Sequence[float]) -> None:
-    """As if each group of that wrapper had always had its ``key``, such as "lr", times its factor."""
-    wrapper, schedulers = wrappers_of(runner)[wrapper_name], schedulers_of(runner, wrapper_name, key)
-    groups, fields = wrapper.param_groups, schedule_fields(runner, wrapper_name, key)
-    # optimi divides its decay by max_lr, which is the optimizer's lr unless the config gives another.
-    follows = (
-        key == "lr"
-        and "max_lr" not in fields
-        and wrapper.defaults.get("max_lr", ()) == wrapper.defaults.get("lr")
-    )
-    if any(factor != 1 for factor in factors):
-        floor = _owed_to_eta_min(schedulers, key, runner.train_dataloader)
-        for group, factor in zip(groups, factors, strict=True):
-            group[key] = (group[key] - floor) * factor + floor
-            for field in group.keys() & fields:
-                group[field] = group[field] * factor
-            if follows and group.get("max_lr"):
-                group["max_lr"] = group["max_lr"] * factors[-1]
-    for scheduler in schedulers:
-        scheduler.base_values = [group.get(f"initial_{key}", group[key]) for group in groups]
-        scheduler._last_value = [group[key] for group in groups]
+    Schedule(runner, wrapper_name).rescale(key, factors)
 
 
 def _owed_to_eta_min(schedulers: list[Any], key: str, dataloader: Any) -> float:
-    """The part of the current value that does not scale, because ``eta_min`` is absolute.
+    """Return the part of the current value that does not scale, because ``eta_min`` is absolute.
 
     Each scheduler maps a value to ``a * value + b``, so that part is what the steps so far make of 0.
     """

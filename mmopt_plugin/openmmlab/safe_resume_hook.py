@@ -5,28 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from mmengine.hooks import CheckpointHook, Hook
+from mmengine.hooks import Hook
 from mmengine.utils import apply_to
 
 from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr
-from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
-from mmopt_plugin.openmmlab.checkpoints.accumulation import (
-    ACCUMULATED,
-    gather_accumulated,
-    restore_accumulated,
-)
+from mmopt_plugin.openmmlab.checkpoints import position
+from mmopt_plugin.openmmlab.checkpoints.accumulation import ACCUMULATED, restore_accumulated
 from mmopt_plugin.openmmlab.checkpoints.early_stopping import ScoreHistoryHook
-from mmopt_plugin.openmmlab.checkpoints.position import (
-    EPOCH_SHARE,
-    POSITION,
-    Position,
-    skip_trained_batches,
-    trained_share,
-)
+from mmopt_plugin.openmmlab.checkpoints.position import EPOCH_SHARE, POSITION
 from mmopt_plugin.openmmlab.checkpoints.resumed_settings import ResumedSettingsHook
 from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
-from mmopt_plugin.openmmlab.checkpoints.safe_save import SafeSaver, local_checkpoint_hooks, stop_checkpoint
-from mmopt_plugin.openmmlab.optim_wrapper import states_in, wrappers_of
+from mmopt_plugin.openmmlab.checkpoints.safe_save import SafeSaver
+from mmopt_plugin.openmmlab.optim_wrapper import states_in
 from mmopt_plugin.openmmlab.schedule_free import ScheduleFreeHook
 from mmopt_plugin.patches import load_checkpoints_with
 
@@ -57,20 +47,21 @@ class SafeResumeHook(Hook):
         load_checkpoints_with(_load)
         self._meta: dict[str, Any] = {}  # of the checkpoint that was loaded
         self._is_starting = self._is_validating = False
-        self._position: Position | None = None
+        self._position: dict[str, Any] | None = None  # of a stop, until the next iteration
+        self._saver: SafeSaver | None = None
         self._share = 0.0  # of the loaded checkpoint's epoch, that is trained
-        self._accumulated: dict[str, Any] = {}  # by wrapper, on their way into or out of a checkpoint
+        self._accumulated: dict[str, Any] = {}  # by wrapper, on their way out of a checkpoint
         self._latest = (-1, 0)  # the epoch of the latest batch, and how many that epoch has had
 
     def before_run(self, runner: Any) -> None:
-        _add_companions(runner)
+        _add_helper_hooks(runner)
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        _add_companions(runner)  # a FlexibleRunner resumes ahead of before_run
+        _add_helper_hooks(runner)  # a FlexibleRunner resumes ahead of before_run
         # Runner.resume would run this as Python. mmengine saves its config as "cfg", which stays text.
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)
-            self._meta, self._share = checkpoint["meta"], trained_share(checkpoint)
+            self._meta, self._share = checkpoint["meta"], position.trained_share(checkpoint)
         states = states_in(checkpoint).items()
         self._accumulated = {name: state.pop(ACCUMULATED) for name, state in states if ACCUMULATED in state}
 
@@ -82,8 +73,8 @@ class SafeResumeHook(Hook):
         if hasattr(runner.train_loop, "run_epoch"):
             meta[EPOCH_SHARE] = batches / len(runner.train_dataloader) if meta["epoch"] == epoch else 0.0
         for name, state in states_in(checkpoint).items():
-            if name in self._accumulated:
-                state[ACCUMULATED] = self._accumulated[name]
+            if self._saver and name in self._saver.accumulated:
+                state[ACCUMULATED] = self._saver.accumulated[name]
 
     def before_val(self, runner: Any) -> None:
         self._is_validating = True
@@ -95,61 +86,45 @@ class SafeResumeHook(Hook):
         self._is_starting = True
 
     def before_train_epoch(self, runner: Any) -> None:
-        """The first call comes after ``CheckpointHook`` has set itself up."""
+        """Finish a resume and install the saver, once ``CheckpointHook`` has set itself up."""
         if not self._is_starting:
             return
         self._is_starting = False
         accumulated, self._accumulated = self._accumulated, {}
         if runner.iter and self._meta.get("iter") == runner.iter:  # load_from starts at 0
-            self._position = Position(**self._meta[POSITION]) if POSITION in self._meta else None
+            self._position = self._meta.get(POSITION)
             trained = round(self._share * len(runner.train_dataloader)) if self._share else 0
             if self._position and EPOCH_SHARE not in self._meta:
-                trained = self._position.batch
-            skip_trained_batches(runner, trained)
+                trained = self._position["batch"]
+            position.skip_trained_batches(runner, trained)
             self._latest = (runner.epoch, trained)
             restore_accumulated(runner, accumulated)
-        _save_safely(runner, resumes_a_stop=self._position is not None)
-        self._gather_before_saving(runner)
+        runner.save_checkpoint = self._saver = SafeSaver(runner, resumes_a_stop=self._position is not None)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         self._latest = (runner.epoch, batch_idx + 1)
         if self._position:
-            self._position.restore_randomness()
+            position.restore_randomness(self._position)
             self._position = None
 
-    def _gather_before_saving(self, runner: Any) -> None:
-        optimizers = [wrapper.optimizer for wrapper in wrappers_of(runner).values()]
-        sharded = [optimizer for optimizer in optimizers if isinstance(optimizer, ZeroRedundancyOptimizer)]
-        hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
-        save_on_rank_zero = runner.save_checkpoint
 
-        # Every rank calls this method, but only rank 0 gets as far as the hooks inside it.
-        def gather_and_save(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-            if kwargs.get("save_optimizer", True):
-                for optimizer in sharded:
-                    optimizer.consolidate_state_dict()
-                # Someone else's hook may save on rank 0 alone, and would wait for the others for ever.
-                if runner.world_size == 1 or any(str(hook.last_ckpt).endswith(filename) for hook in hooks):
-                    self._accumulated = gather_accumulated(runner)
-            try:
-                save_on_rank_zero(out_dir, filename, *args, **kwargs)
-            finally:
-                self._accumulated = {}
+def _add_helper_hooks(runner: Any) -> None:
+    """Register the hooks that do those parts of the work that need another priority.
 
-        runner.save_checkpoint = gather_and_save
-
-
-def _add_companions(runner: Any) -> None:
-    """These are hooks of their own, since each needs its own priority. Our trainer does their work itself."""
+    Our trainer, whose config has no ``optim_wrapper``, does their work itself.
+    """
     if "optim_wrapper" in runner.cfg and not any(isinstance(h, ResumedSettingsHook) for h in runner.hooks):
-        runner.register_hook(ResumedSettingsHook())  # last in the list, so the present stage reaches it
+        runner.register_hook(ResumedSettingsHook())  # last in the list, so the present call reaches it
         add_hook(runner, ScoreHistoryHook())
         add_hook(runner, ScheduleFreeHook())
     follow_auto_lr(runner)
 
 
 def _load(filename: str, map_location: Any = None) -> Any:
-    """A resume asks for the whole checkpoint on the card, to lie beside the model and its state."""
+    """Load a checkpoint for mmengine, but leave the tensors that a Runner will copy on the CPU.
+
+    A resume asks for the whole checkpoint on the card, where it would lie beside the model and its state.
+    """
     if not isinstance(map_location, (str, torch.device)) or str(map_location) == "cpu":
         return load_checkpoint(filename, map_location)
     checkpoint = load_checkpoint(filename, mmap=True)
@@ -158,15 +133,3 @@ def _load(filename: str, map_location: Any = None) -> Any:
     for key in checkpoint.keys() - _COPIED_FROM:
         checkpoint[key] = apply_to(checkpoint[key], torch.is_tensor, lambda tensor: tensor.to(map_location))
     return checkpoint
-
-
-def _save_safely(runner: Any, resumes_a_stop: bool) -> None:
-    strategy = type(runner.strategy).__name__ if hasattr(runner, "strategy") else None  # a FlexibleRunner's
-    if strategy not in (None, "SingleDeviceStrategy", "DDPStrategy"):  # each rank may write a part
-        runner.logger.warning(f"Under {strategy}, checkpoints are not written atomically.")
-        return
-    runner.save_checkpoint = saver = SafeSaver(runner)
-    for hook in local_checkpoint_hooks(runner)[:1] if resumes_a_stop else ():
-        # max_keep_ckpts counts only what the hook has written itself.
-        if hook.max_keep_ckpts > 0 and (hook.by_epoch or runner.iter not in hook.keep_ckpt_ids):
-            saver.remove_when_superseded(stop_checkpoint(runner))

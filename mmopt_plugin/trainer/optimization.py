@@ -14,7 +14,7 @@ from mmopt_plugin.building.optimizer_spec import OptimizerSpec
 from mmopt_plugin.building.scaling import auto_scale_lr, finds_own_lr
 from mmopt_plugin.building.schedules import lr_factor
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
+from mmopt_plugin.openmmlab.schedule_free import is_schedule_free
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import effective_batch_size
@@ -24,6 +24,8 @@ from mmopt_plugin.trainer.optimizer_trials import Trials
 
 
 class Optimization:
+    """Builds a config's optimizer and lr schedule, and refuses those that cannot do what it asks."""
+
     def __init__(self, config: TrainConfig, world_size: int) -> None:
         if config.step_in_backward and world_size > 1 and not config.use_fsdp:
             raise ConfigError(
@@ -47,7 +49,7 @@ class Optimization:
         return lr_factor(self.config.lr_schedule, arguments, total_steps, self.lr_scale)
 
     def build_optimizer(self, transformer: Transformer) -> tuple[torch.optim.Optimizer, str]:
-        """With the table of its groups."""
+        """Return the optimizer, and the table of its groups."""
         optimizer, table = build_with_table(transformer, self._optimizer_cfg, lists_frozen=False)
         if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):
             name = type(optimizer).__name__

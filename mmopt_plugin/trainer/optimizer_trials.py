@@ -11,23 +11,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec
-from mmopt_plugin.openmmlab.optim_wrapper import is_schedule_free
+from mmopt_plugin.openmmlab.schedule_free import set_mode
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.loop.parallel import shard_modules
-from mmopt_plugin.trainer.process.processes import local_device
+from mmopt_plugin.trainer.process.processes import forked_randomness, local_device
 
 _STEPS = 24
 
 
 @dataclasses.dataclass
 class Trials:
-    """Each trial builds a new optimizer, with the settings of ``group``, and raises whatever that raises."""
+    """Tries an optimizer out on small weights.
+
+    Each trial builds a new optimizer, with the settings of ``group``, and raises whatever that raises.
+    """
 
     spec: OptimizerSpec
     group: dict[str, Any]
 
     def keeps_small_updates(self) -> bool:
-        """Whether bf16 weights move under updates that rounding to the nearest value would lose entirely.
+        """Return whether bf16 weights move under updates that rounding to the nearest would lose entirely.
 
         Stochastic rounding, a Kahan sum and an fp32 copy all pass. The weights are of every size, so that
         whatever the size of the updates, some are just too small.
@@ -41,7 +44,7 @@ class Trials:
         return bool((rounded[-1] != rounded[0])[too_small].any())
 
     def steps_shards_as_a_whole(self) -> bool:
-        """Whether a weight takes the same path under FSDP2 as in one piece. Every process calls this."""
+        """Return whether a weight moves under FSDP2 as it does in one piece. Every process calls this."""
         rows, generator = 8 * dist.get_world_size(), torch.Generator().manual_seed(0)
         # The rows differ in size, and in how their gradients grow, so no shard's statistics are the whole's.
         sizes = torch.logspace(-2, 0, rows).unsqueeze(1)
@@ -53,21 +56,21 @@ class Trials:
         expected = self._path(_layer(start).weight, gradients, lr=lr).transpose(0, 1)
         expected = Shard.of(sharded.weight).take(expected).transpose(0, 1)
         error = (self._path(sharded.weight, gradients, lr=lr) - expected).norm()
-        # Muon's iteration runs in bf16, where the order of a sum shows.
+        # Muon's Newton-Schulz runs in bf16, where the order of a sum shows.
         agrees = (error <= 0.02 * (expected - expected[0]).norm()).to(local_device(), torch.int32)
         dist.all_reduce(agrees, dist.ReduceOp.MIN)
         return bool(agrees)
 
     def averages_weights(self) -> bool:
-        """Whether ``eval()`` puts other weights into the model, as a schedule-free optimizer's does."""
+        """Return whether ``eval()`` puts other weights into the model, as it does if it averages them."""
         start, gradients = torch.zeros(8, 8), torch.ones(_STEPS, 8, 8)
         optimizer = self._build(weight := _layer(start).weight)
-        trained = _follow(optimizer, weight, gradients)[-1]
+        trained = _step_through(optimizer, weight, gradients)[-1]
         optimizer.eval()
         return not torch.equal(weight.cpu(), trained)
 
     def _path(self, weight: Tensor, gradients: Tensor, lr: float) -> Tensor:
-        return _follow(self._build(weight, lr=lr), weight, gradients)
+        return _step_through(self._build(weight, lr=lr), weight, gradients)
 
     def _build(self, weight: Tensor, **changes: Any) -> Any:
         settings = {key: value for key, value in self.group.items() if key not in ("params", "param_names")}
@@ -80,16 +83,14 @@ def _layer(values: Tensor) -> Any:
     return layer
 
 
-def _follow(optimizer: Any, weight: Tensor, gradients: Tensor) -> Tensor:
-    """This process's rows of the weight before the first step and after each one, in fp32."""
-    device = local_device()
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+def _step_through(optimizer: Any, weight: Tensor, gradients: Tensor) -> Tensor:
+    """Step by each gradient, and return this process's rows of the weight before and after each, in fp32."""
+    with torch.no_grad(), forked_randomness():
         torch.manual_seed(0)
         shard, path = Shard.of(weight), [local(weight).to("cpu", torch.float32, copy=True)]
-        if is_schedule_free(optimizer):
-            optimizer.train()
+        set_mode(optimizer, "train")
         for gradient in gradients:
-            weight.grad = shard.wrap(shard.take(gradient).to(device, weight.dtype, copy=True), shard.shape)
+            weight.grad = shard.wrap(shard.take(gradient).to(local(weight), copy=True), shard.shape)
             optimizer.step()
             path.append(local(weight).to("cpu", torch.float32, copy=True))
     return torch.stack(path)

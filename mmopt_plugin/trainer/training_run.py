@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
-import logging
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +11,19 @@ from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper
 
-from mmopt_plugin import log
 from mmopt_plugin.building.groups import log_groups
 from mmopt_plugin.errors import ConfigError, printable
 from mmopt_plugin.openmmlab import host_log
+from mmopt_plugin.openmmlab.optim_wrapper import describe_change
+from mmopt_plugin.openmmlab.schedule_free import is_schedule_free
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, Progress, UpdateBatches
 from mmopt_plugin.trainer.loop.average import WeightAverage
-from mmopt_plugin.trainer.loop.checkpoints import checkpoint_to_resume, read_checkpoint
+from mmopt_plugin.trainer.loop.checkpoints import read_checkpoint
 from mmopt_plugin.trainer.loop.custom_hooks import build_custom_hooks
 from mmopt_plugin.trainer.loop.diffusion_runner import DiffusionRunner, run_settings
-from mmopt_plugin.trainer.loop.hooks import LossHook
+from mmopt_plugin.trainer.loop.hooks import HistoryHook
 from mmopt_plugin.trainer.loop.parallel import place
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.loop.visualizer import visualizer_settings
@@ -37,13 +34,10 @@ from mmopt_plugin.trainer.models.transformers import Transformer, is_sana, keep_
 from mmopt_plugin.trainer.optimization import Optimization
 from mmopt_plugin.trainer.plan import describe_plan
 from mmopt_plugin.trainer.previews import PreviewHook, denoise
-from mmopt_plugin.trainer.process.processes import (
-    failing_together,
-    is_first_process,
-    local_device,
-    process_group,
-)
+from mmopt_plugin.trainer.process import processes
+from mmopt_plugin.trainer.process.checkpoint_files import checkpoint_to_resume
 from mmopt_plugin.trainer.process.stopping import StopRequest
+from mmopt_plugin.trainer.process.terminal import muted
 from mmopt_plugin.trainer.process.work_dir import running_in
 from mmopt_plugin.trainer.results import NO_SAMPLES, add_samples, write_results
 from mmopt_plugin.trainer.tasks.choice import build_task
@@ -55,14 +49,16 @@ _TIMEOUT = 3600
 
 
 def train(config: TrainConfig, config_file: Path, *, resume: bool = False) -> None:
-    work_dir, is_first = Path(config.work_dir), is_first_process()
+    """Train as the config says, and write the results into its work dir."""
+    work_dir, is_first = Path(config.work_dir), processes.is_first_process()
     with running_in(work_dir, has_record=False) as stop:
-        with process_group(timeout=_TIMEOUT):
+        with processes.process_group(timeout=_TIMEOUT):
             task, state, summary = _fit(config, config_file, resume, stop)
-            with failing_together():
+            with processes.failing_together():
                 if is_first:
                     summary = write_results(task, work_dir, summary, state.validation_losses)
-            if local_device().type == "cpu" and not (config.use_fsdp or state.is_schedule_free):
+            keeps_dtype = config.use_fsdp or is_schedule_free(state.optim_wrapper.optimizer)
+            if processes.local_device().type == "cpu" and not keeps_dtype:
                 state.transformer.float()  # most processors are faster so, and the average keeps its bits
             latents = denoise(state, task, NO_SAMPLES)
         del state
@@ -76,7 +72,7 @@ def _fit(
 ) -> tuple[Task, TrainingState, dict[str, Any]]:
     """Train up to the last checkpoint. The dict is the part of the summary that it does not hold."""
     rank, world_size = get_dist_info()
-    resume_from = checkpoint_to_resume(Path(config.work_dir), resume=resume)
+    resume_from = _choose_checkpoint(Path(config.work_dir), resume)
     if resume_from:
         checkpoint = read_checkpoint(resume_from)
         history = History.of_checkpoint(checkpoint, resume_from, is_resumed=True)
@@ -92,7 +88,7 @@ def _fit(
         task.check_base(checkpoint.get("base_digest"), "--resume")
     visualizer_settings(config)
     model = DiffusionModel(transformer, task.objective(), task.vae_factor)
-    with _muted():  # it will speak when it is built for real
+    with muted():  # it will speak when it is built for real
         optimization.build_optimizer(transformer)
     start = Progress(meta["iter"], meta["samples"], meta.get("buckets", {}))
     batches = UpdateBatches(task.examples(history), config, start, rank, world_size)
@@ -122,7 +118,7 @@ def _fit(
     runner.train()
     stop.ask()
     stop.end(runner.iter)
-    used = state.backends.weights_by_backend
+    used = state.history.weights_by_backend
     summary = {
         "steps": runner.iter,
         "lr": float(optimizer.defaults["lr"]),
@@ -138,16 +134,17 @@ def _fit(
     return task, state, summary
 
 
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    level = log.logger.level
-    log.logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        log.logger.setLevel(level)
+def _choose_checkpoint(work_dir: Path, resume: bool) -> Path | None:
+    """Return the checkpoint to resume from, after making sure that the run will replace nobody's results."""
+    if newest := checkpoint_to_resume(work_dir, resume=resume, has_record=False):
+        return Path(newest)
+    for result in ("transformer", "lora"):
+        if (work_dir / result).exists():
+            raise ConfigError(
+                f"work_dir: {work_dir} has a {result}/ that this run would replace, and no checkpoint. "
+                "Choose another --work-dir."
+            )
+    return None
 
 
 def build_state(transformer: Transformer, optimization: Optimization) -> TrainingState:
@@ -165,8 +162,8 @@ def build_state(transformer: Transformer, optimization: Optimization) -> Trainin
         backends(optimizer)
     except RuntimeError as error:
         raise ConfigError(f"optimizer.backend: {error}") from error
-    scaler = torch.amp.GradScaler(local_device().type, enabled=config.mixed_precision == "fp16")
-    history = LossHook(advice_on_divergence(config, is_sana=is_sana(transformer)))
+    scaler = torch.amp.GradScaler(processes.local_device().type, enabled=config.mixed_precision == "fp16")
+    history = HistoryHook(transformer, config, advice_on_divergence(config, is_sana=is_sana(transformer)))
     return TrainingState(config, transformer, OptimWrapper(optimizer), scaler, average, history)
 
 
@@ -193,4 +190,4 @@ def _log_resume(logger: MMLogger, path: Path | None, saved: dict[str, str], curr
     )
     for key, value in current.items():
         if saved.get(key, value) != value:
-            logger.warning(f"{key} was {saved[key]} in the checkpoint, and is {value} from here on.")
+            logger.warning(describe_change(key, saved[key], value))

@@ -1,1 +1,1 @@
-"""Saves, finds and resumes a ``Runner``'s checkpoints, for ``SafeResumeHook`` and for our trainer."""
+"""Saves and resumes a ``Runner``'s checkpoints, for ``SafeResumeHook`` and for our trainer."""

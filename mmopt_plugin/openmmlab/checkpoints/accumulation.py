@@ -18,7 +18,7 @@ ACCUMULATED = "mmopt_accumulated"  # its key in the state of each wrapper
 
 @torch.no_grad()
 def gather_accumulated(runner: Any) -> dict[str, Any]:
-    """For each wrapper that is between two updates. Every process calls this together."""
+    """Return the gradients of each wrapper that is between two updates. Every process calls this together."""
     model = getattr(runner.model, "_orig_mod", runner.model)
     if runner.world_size > 1 and not isinstance(model, DistributedDataParallel):  # its weights may be shards
         return {}
@@ -40,6 +40,7 @@ def gather_accumulated(runner: Any) -> dict[str, Any]:
 
 
 def restore_accumulated(runner: Any, accumulated: Mapping[str, Any]) -> None:
+    """Give the weights the gradients that :func:`gather_accumulated` has saved."""
     for name, wrapper in wrappers_of(runner).items():
         # Under another accumulative_counts, they belong to no update.
         if name in accumulated and accumulated[name]["progress"] == _progress(wrapper):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,15 +17,20 @@ from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 _FILE = "early_stopping.json"
 
 
-def replay(runner: Any, history: Sequence[Mapping[str, float]]) -> None:
-    """A run that had stopped stays stopped, unless the hook's settings now let it go on."""
+def replay(runner: Any, history: Sequence[Mapping[str, float]], *, on_copies: bool = False) -> None:
+    """Show past scores to the early-stopping hooks, or only to copies of them.
+
+    A run that had stopped stays stopped, unless the hook's settings now let it go on.
+    """
+    hooks = [copy.copy(hook) if on_copies else hook for hook in _stateless_hooks(runner)]
     for metrics in history:
         runner.train_loop.stop_training = False
-        for hook in _forgetful_hooks(runner):
+        for hook in hooks:
             hook.after_val_epoch(runner, metrics)
 
 
-def _forgetful_hooks(runner: Any) -> list[EarlyStoppingHook]:
+def _stateless_hooks(runner: Any) -> list[EarlyStoppingHook]:
+    """Return the early-stopping hooks that load no state from a checkpoint."""
     hooks = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
     return [hook for hook in hooks if type(hook).after_load_checkpoint is Hook.after_load_checkpoint]
 
@@ -37,23 +43,20 @@ class ScoreHistoryHook(Hook):
 
     def before_train(self, runner: Any) -> None:
         path = Path(runner.work_dir, _FILE)
-        if not (runner.iter and _forgetful_hooks(runner) and path.exists()):
+        if not (runner.iter and _stateless_hooks(runner) and path.exists()):
             return
         try:
             history = [(int(at), dict(scores)) for at, scores in json.loads(path.read_bytes())]
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{path} is damaged. Delete it, and EarlyStoppingHook counts anew.") from error
-        fresh = {hook: dict(vars(hook)) for hook in _forgetful_hooks(runner)}
-        replay(runner, [scores for _, scores in history])
-        if runner.train_loop.stop_training:  # the run has ended, if only after its last checkpoint
-            return
-        for hook, values in fresh.items():
-            vars(hook).update(values)
-        self._history = [(at, scores) for at, scores in history if at <= runner.iter]
-        replay(runner, [scores for _, scores in self._history])
+        # The run may have ended after its last checkpoint. If it has not, the later scores will come again.
+        replay(runner, [scores for _, scores in history], on_copies=True)
+        if not runner.train_loop.stop_training:
+            self._history = [(at, scores) for at, scores in history if at <= runner.iter]
+            replay(runner, [scores for _, scores in self._history])
 
     def after_val_epoch(self, runner: Any, metrics: Any = None) -> None:
-        monitored = {hook.monitor for hook in _forgetful_hooks(runner)} & set(metrics or ())
+        monitored = {hook.monitor for hook in _stateless_hooks(runner)} & set(metrics or ())
         if monitored and is_main_process():
             self._history.append((runner.iter, {name: float(metrics[name]) for name in monitored}))
             with atomic_write(Path(runner.work_dir, _FILE)) as file:

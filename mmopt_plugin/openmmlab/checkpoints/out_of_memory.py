@@ -18,7 +18,7 @@ _WORDS = (
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """On a device or on the host, also where a library has raised an error of its own from that."""
+    """Return whether an error, or one that led to it, is a lack of memory on a device or on the host."""
     while error is not None:
         if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
             return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import random
 from typing import Any
 
@@ -14,29 +13,21 @@ POSITION = "mmopt_position"  # its key in the meta of a checkpoint that a signal
 EPOCH_SHARE = "mmopt_epoch_share"  # in the meta of any
 
 
-@dataclasses.dataclass
-class Position:
-    batch: int  # the next one of its epoch
-    randomness: list[dict[str, Any]]  # by rank
+def gather_position(next_batch: int) -> dict[str, Any]:
+    """Return the place in the epoch, and each rank's random state. Every process calls this together."""
+    name, key, *rest = np.random.get_state()
+    states: dict[str, Any] = {"python": random.getstate(), "numpy": (name, np.asarray(key).tolist(), *rest)}
+    states["torch"] = torch.get_rng_state()
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    return {"batch": next_batch, "randomness": all_gather_object(states)}
 
-    @classmethod
-    def gather(cls, batch: int) -> Position:
-        """Every process calls this together."""
-        name, key, *rest = np.random.get_state()
-        states = {
-            "python": random.getstate(),
-            "numpy": (name, np.asarray(key).tolist(), *rest),
-            "torch": torch.get_rng_state(),
-        }
-        if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state()
-        return cls(batch, all_gather_object(states))
 
-    def restore_randomness(self) -> None:
-        rank, world_size = get_dist_info()
-        if world_size != len(self.randomness):
-            return
-        states = self.randomness[rank]
+def restore_randomness(position: dict[str, Any]) -> None:
+    """Give this rank its saved random state, unless the number of ranks has changed."""
+    rank, world_size = get_dist_info()
+    if world_size == len(position["randomness"]):
+        states = position["randomness"][rank]
         random.setstate(states["python"])
         np.random.set_state(states["numpy"])
         torch.set_rng_state(states["torch"].cpu())
@@ -45,7 +36,7 @@ class Position:
 
 
 def skip_trained_batches(runner: Any, count: int) -> None:
-    """A loop by epochs would begin this one again. A loop by iterations skips by itself."""
+    """Make a loop by epochs skip this epoch's first batches. A loop by iterations does so by itself."""
     loop = runner.train_loop
     if not count or not hasattr(loop, "run_epoch"):
         return
@@ -60,7 +51,7 @@ def skip_trained_batches(runner: Any, count: int) -> None:
 
 
 def trained_share(checkpoint: dict[str, Any]) -> float:
-    """How much of the checkpoint's epoch is trained, for a loop by epochs."""
+    """Return how much of the checkpoint's epoch is trained, for a loop by epochs."""
     meta, info = checkpoint["meta"], checkpoint.get("message_hub", {}).get("runtime_info", {})
     if EPOCH_SHARE in meta:
         return meta[EPOCH_SHARE]

@@ -6,8 +6,7 @@ import copy
 from typing import Any
 
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.openmmlab.optim_wrapper import schedulers_of, wrappers_of
-from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
+from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
 
 # What a scheduler's state holds besides its settings. The last three are ReduceOnPlateau's.
 _PROGRESS = frozenset(
@@ -16,13 +15,13 @@ _PROGRESS = frozenset(
 State = dict[str, Any]
 
 
-class ConfiguredSchedule:
+class ConfiguredSchedule(Schedule):
     """One wrapper's groups and schedulers as the config built them, before a checkpoint replaced both."""
 
     def __init__(self, runner: Any, name: str, saved: list[State], is_edited: bool) -> None:
-        self.name = name
-        self.groups = list(map(dict, wrappers_of(runner)[name].param_groups))
-        self._fresh = [_copied(scheduler.state_dict()) for scheduler in schedulers_of(runner, name)]
+        super().__init__(runner, name)
+        self.configured = list(map(dict, self.wrapper.param_groups))
+        self._fresh = [_copied(scheduler.state_dict()) for scheduler in self.schedulers()]
         self._saved = saved
         # A scheduler's end follows the length of the run and of its epochs, with no edit of its own.
         self.may_differ = is_edited or _spans(self._fresh) != _spans(saved)
@@ -30,7 +29,10 @@ class ConfiguredSchedule:
         self.changed = [key for key in keys if _settings(self._fresh, key) != _settings(saved, key)]
 
     def states_to_load(self) -> list[State]:
-        """mmengine pairs schedulers and states by position, whatever their kinds, and loads the settings."""
+        """Return the states that mmengine should load in place of the checkpoint's.
+
+        mmengine pairs schedulers and states by position, whatever their kinds, and loads the settings.
+        """
         saved = {state["param_name"]: iter(_of(self._saved, state["param_name"])) for state in self._fresh}
         return [
             _copied(state)
@@ -39,30 +41,31 @@ class ConfiguredSchedule:
             for state in self._fresh
         ]
 
-    def replay(self, runner: Any, key: str) -> None:
+    def replay(self, key: str) -> None:
         """Give each group the ``key``, such as "lr", that a run of this config would have by now."""
         if any(map(_goes_by_scores, _of(self._saved, key))):
             raise ConfigError(
                 f"The schedule of {key} differs from the checkpoint's, which went by validation scores and "
                 "cannot be retraced. Set it back, or set load_from without resume."
             )
-        groups = wrappers_of(runner)[self.name].param_groups
-        for group, configured in zip(groups, self.groups, strict=True):
+        groups = self.wrapper.param_groups
+        for group, configured in zip(groups, self.configured, strict=True):
             for field in (key, f"initial_{key}", f"max_{key}", f"min_{key}"):
                 group.pop(field, None)
                 if field in configured:
                     group[field] = configured[field]
             if key == "momentum" and "betas" in configured:  # which mmengine keeps in step
                 group["betas"] = (configured["betas"][0], *group["betas"][1:])
-        schedulers = schedulers_of(runner, self.name, key)
+        schedulers = self.schedulers(key)
         for scheduler, state in zip(schedulers, _of(self._fresh, key), strict=True):
             scheduler.load_state_dict(_copied(state))
-        _step_to_now(runner, [each for each in schedulers if not getattr(each, "need_val_args", False)])
+        _step_to_now(self.runner, [each for each in schedulers if not getattr(each, "need_val_args", False)])
         if key == "lr":
-            rescale_schedule(runner, self.name, key, [group.get(APPLIED_RATIO, 1) for group in groups])
+            self.rescale(key, [group.get(APPLIED_RATIO, 1) for group in groups])
 
 
 def _step_to_now(runner: Any, schedulers: list[Any]) -> None:
+    """Step fresh schedulers as often, and in the order, that the run so far would have."""
     iterations, length = runner.iter, 0
     if hasattr(runner.train_loop, "run_epoch"):
         length = len(runner.train_dataloader)
@@ -78,7 +81,7 @@ def _step_to_now(runner: Any, schedulers: list[Any]) -> None:
 
 
 def _copied(state: State) -> State:
-    """Some states hold their scheduler's own methods, which must stay bound to it."""
+    """Copy a scheduler's state, but for any of its own methods, which must stay bound to it."""
     return {key: value if callable(value) else copy.deepcopy(value) for key, value in state.items()}
 
 
@@ -99,7 +102,10 @@ def _settings_of(state: State) -> State:
 
 
 def _settings(states: list[State], key: str) -> list[Any]:
-    """Of a scheduler that goes by scores only that it does, since its new settings act from here on."""
+    """Return the settings of the schedulers of ``key``, in a form that can be compared.
+
+    Those of a scheduler that goes by scores are left out, since its new settings act from here on.
+    """
     return [
         _goes_by_scores(state)
         or {name: repr(getattr(value, "__name__", value)) for name, value in _settings_of(state).items()}

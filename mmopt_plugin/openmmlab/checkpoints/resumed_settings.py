@@ -18,15 +18,8 @@ from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
 from mmopt_plugin.openmmlab.checkpoints.rescheduling import ConfiguredSchedule
-from mmopt_plugin.openmmlab.optim_wrapper import (
-    inner_optimizer,
-    schedule_fields,
-    schedulers_of,
-    states_in,
-    unscheduled_lrs,
-    wrappers_of,
-)
-from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, rescale_schedule
+from mmopt_plugin.openmmlab.optim_wrapper import describe_change, inner_optimizer, states_in, wrappers_of
+from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
 
 # These may follow from other settings, as from lr_mult. Any other is applied only where it was edited itself,
 # since some optimizers write their own choices into the groups.
@@ -73,29 +66,26 @@ class ResumedSettingsHook(Hook):
         if not any(isinstance(hook, AutoScaleLRHook) for hook in runner.hooks):
             _undo_auto_lr(runner)
         while self._schedules:
-            self._follow(runner, self._schedules.pop(0))
+            self._apply_changes(runner, self._schedules.pop(0))
 
-    def _follow(self, runner: Any, schedule: ConfiguredSchedule) -> None:
-        name, prefix = schedule.name, schedule.name and schedule.name + "."
-        wrapper = wrappers_of(runner)[name]
+    def _apply_changes(self, runner: Any, schedule: ConfiguredSchedule) -> None:
+        wrapper, prefix = schedule.wrapper, schedule.name and schedule.name + "."
         for key in schedule.changed:
-            schedule.replay(runner, key)
+            schedule.replay(key)
             runner.logger.warning(
                 f"The schedule of {prefix}{key} was another in the checkpoint, and is the config's now."
             )
         cls = type(inner_optimizer(wrapper.optimizer))
         takes_all = "type" in self._keys and is_ours(cls)  # another class of ours has other defaults
         for key in dict.fromkeys((*_COMMON, *Signature(cls).parameters)):
-            is_open = (takes_all or key in self._keys) and key not in schedule.changed
-            if not (is_open and all(key in group for group in (*schedule.groups, *wrapper.param_groups))):
+            is_everywhere = all(key in group for group in (*schedule.configured, *wrapper.param_groups))
+            if not (is_everywhere and (takes_all or key in self._keys)) or key in schedule.changed:
                 continue
-            if schedulers_of(runner, name, key) and not schedule_fields(runner, name, key):
-                schedule.replay(runner, key)  # the optimizer has the field that would tell the old value
+            if schedule.schedulers(key) and not schedule.fields(key):
+                schedule.replay(key)  # the optimizer has the field that would tell the old value
                 continue
-            old, new = (
-                _as_configured(runner, name, groups, key)
-                for groups in (wrapper.param_groups, schedule.groups)
-            )
+            old = _as_configured(schedule, wrapper.param_groups, key)
+            new = _as_configured(schedule, schedule.configured, key)
             if not (changes := [pair for pair in zip(old, new, strict=True) if _differ(*pair)]):
                 continue
             was, now = changes[-1]  # with several groups, the last is mmengine's record of the base
@@ -107,8 +97,8 @@ class ResumedSettingsHook(Hook):
             if key in _PLACE_THE_STATE:
                 runner.logger.warning(f"{said}, and stays so. For {now}, set load_from without resume.")
             else:
-                _apply(runner, schedule, key, old, new)
-                runner.logger.warning(f"{said}, and is {now} from here on.")
+                _apply(schedule, key, old, new)
+                runner.logger.warning(describe_change(prefix + key, was, now))
 
 
 def _undo_auto_lr(runner: Any) -> None:
@@ -116,9 +106,7 @@ def _undo_auto_lr(runner: Any) -> None:
         ratios = [group.get(APPLIED_RATIO, 1) for group in wrapper.param_groups]
         if set(ratios) != {1}:
             runner.logger.warning(f"auto_lr is off now, so the lr is no longer scaled by {ratios[0]:.6g}.")
-            rescale_schedule(runner, name, "lr", [1 / ratio for ratio in ratios])
-            for group in wrapper.param_groups:
-                group[APPLIED_RATIO] = 1.0
+            Schedule(runner, name).set_auto_lr_ratio(1.0, ratios)
 
 
 def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:
@@ -129,15 +117,26 @@ def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:
             "Resume with the earlier optim_wrapper, or set load_from without resume to load the weights."
         )
     for name, state in states.items():
-        if loads_by_name(optimizer := wrappers[name].optimizer):
-            continue
-        if mismatch := layout_mismatch(state["param_groups"], optimizer.param_groups):
-            which = f"for {name}, " if name else ""
-            raise ConfigError(f"optim_wrapper does not fit the checkpoint: {which}{mismatch}.")
+        wrapper = wrappers[name]
+        refusal = f"optim_wrapper does not fit the checkpoint: {name and f'for {name}, '}"
+        if not loads_by_name(wrapper.optimizer):
+            if mismatch := layout_mismatch(state["param_groups"], wrapper.optimizer.param_groups):
+                raise ConfigError(f"{refusal}{mismatch}.")
+        elif name:  # it checks its groups itself as it loads, but does not know its name
+            wrapper.load_state_dict = _reworded(refusal)(wrapper.load_state_dict)
+
+
+@contextlib.contextmanager
+def _reworded(refusal: str) -> Iterator[None]:
+    """Put ``refusal`` before the reason for which an optimizer rejects its checkpoint."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{refusal}{str(error.__cause__ or error).rstrip('.')}.") from error
 
 
 def _edits(saved_text: Any, cfg: Any) -> dict[str, set[str]]:
-    """The top-level keys that have changed, each with the keys inside it that have.
+    """Return the top-level keys that have changed, each with the keys inside it that have.
 
     mmengine saves the config as Python, which is compared here and never run.
     """
@@ -156,7 +155,7 @@ def _edits(saved_text: Any, cfg: Any) -> dict[str, set[str]]:
 
 
 def _settings_in(node: ast.expr, path: tuple[str, ...] = ("",)) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each value that is no dict, with the keys that lead to it."""
+    """Yield each value that is no dict, with the keys that lead to it."""
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
         for keyword in node.keywords:
             yield from _settings_in(keyword.value, (*path, str(keyword.arg)))
@@ -169,16 +168,14 @@ def _settings_in(node: ast.expr, path: tuple[str, ...] = ("",)) -> Iterator[tupl
         yield path, ast.dump(node)
 
 
-def _as_configured(runner: Any, name: str, groups: list[dict[str, Any]], key: str) -> list[Any]:
-    """Each group's value before schedulers and ``auto_lr``."""
+def _as_configured(schedule: Schedule, groups: list[dict[str, Any]], key: str) -> list[Any]:
+    """Return each group's value before schedulers and ``auto_lr``."""
+    pairs = zip(schedule.unscheduled(key, groups), groups, strict=True)
     if key == "lr":
-        pairs = zip(unscheduled_lrs(runner, name, groups), groups, strict=True)
         return [float(f"{lr / group.get(APPLIED_RATIO, 1):.15g}") for lr, group in pairs]
     if key == "betas" and "initial_momentum" in groups[0]:
-        return [(group["initial_momentum"], *group[key][1:]) for group in groups]
-    field = (*schedule_fields(runner, name, key), key)[0]
-    values = (group.get(field, group[key]) for group in groups)
-    return [tuple(value) if isinstance(value, list) else value for value in values]
+        return [(group["initial_momentum"], *betas[1:]) for betas, group in pairs]
+    return [tuple(value) if isinstance(value, list) else value for value, _ in pairs]
 
 
 def _differ(old: Any, new: Any) -> bool:
@@ -187,16 +184,15 @@ def _differ(old: Any, new: Any) -> bool:
     return repr(old) != repr(new)
 
 
-def _apply(runner: Any, schedule: ConfiguredSchedule, key: str, old: list[Any], new: list[Any]) -> None:
-    name, pairs = schedule.name, list(zip(old, new, strict=True))
-    groups = wrappers_of(runner)[name].param_groups
+def _apply(schedule: ConfiguredSchedule, key: str, old: list[Any], new: list[Any]) -> None:
+    groups, pairs = schedule.wrapper.param_groups, list(zip(old, new, strict=True))
     if key == "betas" and "initial_momentum" in groups[0]:  # the first follows `momentum`
         new = [(group[key][0], *betas[1:]) for group, betas in zip(groups, new, strict=True)]
-    elif key == "lr" or schedule_fields(runner, name, key):
+    elif key == "lr" or schedule.fields(key):
         if any(now and not was for was, now in pairs):  # a schedule of zeros says nothing of where it stands
-            schedule.replay(runner, key)
+            schedule.replay(key)
         else:
-            rescale_schedule(runner, name, key, [now / was if was else 1 for was, now in pairs])
+            schedule.rescale(key, [now / was if was else 1 for was, now in pairs])
         return
     for group, value in zip(groups, new, strict=True):
         group[key] = value

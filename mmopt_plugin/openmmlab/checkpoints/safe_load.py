@@ -43,7 +43,7 @@ class Damaged(ConfigError):
 def load_checkpoint(
     filename: str | os.PathLike[str], map_location: Any = "cpu", *, mmap: bool = False
 ) -> Any:
-    """Under ``weights_only=True`` plus exactly the types that mmengine saves.
+    """Load a checkpoint with ``weights_only=True``, allowing also the types that mmengine saves.
 
     With ``mmap``, the processes of one machine share a single copy of the tensors.
     """
@@ -76,7 +76,10 @@ def load_checkpoint(
 
 
 def damage_of(path: Path) -> str | None:
-    """``torch.save`` writes a zip file with a CRC-32 for each tensor, which ``torch.load`` never checks."""
+    """Return what is wrong with a checkpoint's file, or None if it is whole.
+
+    ``torch.save`` writes a zip file with a CRC-32 for each tensor, which ``torch.load`` never checks.
+    """
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:  # the format before torch 1.6, which has no checksums
             return None
@@ -123,7 +126,7 @@ def _plain_dtype(*arguments: Any) -> np.dtype[Any]:
 
 
 def _under_name(pickled_name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """What torch's unpickler will call where a file refers to ``pickled_name``."""
+    """Wrap a function, so that torch's unpickler calls it where a file refers to ``pickled_name``."""
 
     def stand_in(*arguments: Any) -> Any:
         return function(*arguments)
@@ -135,7 +138,10 @@ def _under_name(pickled_name: str, function: Callable[..., Any]) -> Callable[...
 
 @contextlib.contextmanager
 def _allowing(allowed: list[Any]) -> Iterator[None]:
-    """``torch.serialization.safe_globals`` is newer than torch 2.4, and drops the user's own entries."""
+    """Let ``weights_only=True`` load these types within the context.
+
+    ``torch.serialization.safe_globals`` is newer than torch 2.4, and drops the user's own entries.
+    """
     before = list(torch.serialization.get_safe_globals())
     torch.serialization.add_safe_globals(allowed)
     try:

@@ -17,6 +17,7 @@ _PARTIAL_NAMES = f"*.{'[0-9a-f]' * 8}.partial"
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that becomes ``path`` once it is written whole."""
     with _partial_of(path) as partial:
         with partial.open("wb") as file:
             yield file
@@ -27,28 +28,31 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """For writers that take a name: where to write the file or folder that becomes ``path`` once whole.
+    """Yield where to write the file or folder that becomes ``path`` once it is whole.
 
     Anything that the writer puts beside it goes beside ``path``.
     """
-    with _partial_of(path) as stage:
-        stage.mkdir(parents=True)
-        yield stage / path.name
-        for written in filter(Path.is_file, stage.rglob("*")):
+    with _partial_of(path) as folder:
+        folder.mkdir(parents=True)
+        yield folder / path.name
+        for written in filter(Path.is_file, folder.rglob("*")):
             with written.open("r+b") as file:
                 os.fsync(file.fileno())
-        _move_content(stage, path.parent)
-        flush_names(path.parent)
+        _move_content(folder, path.parent)
+        _flush_names(path.parent)
 
 
 def no_room_message(error: OSError, folder: Path | str) -> str:
-    """``folder`` stands in where the error names no file, as a log's does not."""
+    """Return the message for a full disk.
+
+    ``folder`` stands in where the error names no file, as a log's does not.
+    """
     place = error.filename or f"in {folder}"
     return f"Cannot write {place}: {error.strerror}. Free some space there, and run the command again."
 
 
 def remove_leftovers(folder: Path) -> None:
-    """What killed writers have left. Only for the one process that writes there."""
+    """Remove the partial files of killed writers. Only the one process that writes there may call this."""
     for leftover in folder.glob(_PARTIAL_NAMES):
         _remove(leftover)
 
@@ -67,7 +71,10 @@ def _partial_of(path: Path) -> Iterator[Path]:
 
 
 def _why_no_room(error: BaseException | None) -> int | None:
-    """torch wraps the system's error in one of its own, and safetensors keeps only the words."""
+    """Return the error number of a full disk, if that is what caused the error.
+
+    torch wraps the system's error in one of its own, and safetensors keeps only the words.
+    """
     while error is not None:
         for code in NO_ROOM:
             if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
@@ -86,8 +93,11 @@ def _move_content(source: Path, folder: Path) -> None:
             written.replace(target)
 
 
-def flush_names(folder: Path) -> None:
-    """So that no power cut keeps the removal of an older checkpoint and loses the name of the new one."""
+def _flush_names(folder: Path) -> None:
+    """Write a folder's entries to disk.
+
+    A power cut could otherwise keep the removal of an older checkpoint, and lose the new one's name.
+    """
     with contextlib.suppress(OSError):  # Windows and some network drives cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -19,7 +19,7 @@ from mmopt_plugin.trainer.loop.parallel import gathered
 
 @contextlib.contextmanager
 def restored_afterwards(weights: Iterable[Tensor]) -> Iterator[None]:
-    """The weights wait in the CPU's memory, and come back with every bit. It needs ``no_grad``."""
+    """Keep the weights in the CPU's memory, and put them back bit for bit. It needs ``no_grad``."""
     kept = [(weight, weight.to("cpu", copy=True)) for weight in weights]
     try:
         yield
@@ -29,7 +29,7 @@ def restored_afterwards(weights: Iterable[Tensor]) -> Iterator[None]:
 
 
 class WeightAverage(Hook):
-    """In fp32 whatever the weights' dtype: in bf16, a step of 1 − 0.9999 would round to nothing.
+    """Keeps the moving average in fp32, since in bf16 a step of 1 − 0.9999 would round to nothing.
 
     Each process averages its own shards. An average that is kept off the card costs no wait: the weights are
     copied to pinned memory behind their step, and join the average once the next step has waited anyway.
@@ -71,14 +71,17 @@ class WeightAverage(Hook):
 
     @contextlib.contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
-        """The average itself stays as it is, or the result would depend on how often the run looks at it."""
+        """Put the up-to-date average into the model within the context.
+
+        The average itself stays as it is, or the result would depend on how often the run looks at it.
+        """
         with torch.no_grad(), restored_afterwards(weights := self._local_weights()):
             for weight, average in zip(weights, self._current(), strict=True):
                 weight.copy_(up_to_date(average, weight, self._share))
             yield
 
     def gather(self) -> Checkpoint:
-        """Its part of a checkpoint. Every process calls this together."""
+        """Return its part of a checkpoint. Every process calls this together."""
         averages = {}
         for (name, weight), average in zip(self._weights.items(), self._current(), strict=True):
             if is_dtensor(weight):

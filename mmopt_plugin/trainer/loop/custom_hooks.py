@@ -26,6 +26,7 @@ _REPLACED = {
 
 
 def build_custom_hooks(config: TrainConfig) -> list[Hook]:
+    """Build the config's hooks, and refuse those that would not work with this trainer."""
     hooks = [_build(dict(settings)) for settings in config.custom_hooks or ()]
     if not config.dataset.holds_out and any(isinstance(hook, EarlyStoppingHook) for hook in hooks):
         raise ConfigError(

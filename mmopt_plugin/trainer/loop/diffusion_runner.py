@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +21,8 @@ from torch.utils.data import DataLoader
 from mmopt_plugin import log
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
-from mmopt_plugin.openmmlab.health_hook import Diverged
-from mmopt_plugin.openmmlab.update_ratio import UpdateRatioHook
+from mmopt_plugin.openmmlab.health_monitor import Diverged
+from mmopt_plugin.openmmlab.schedule_free import set_mode
 from mmopt_plugin.trainer.data.batches import UpdateBatches
 from mmopt_plugin.trainer.data.split import describe_held_out
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, write_checkpoint
@@ -43,11 +42,19 @@ _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dat
 _SAVED_CONFIG_MARK = b"# Saved by mmopt-train, which replaces this file on resume.\n"
 
 
+class _Scientific(float):
+    """A number that is always formatted with an exponent."""
+
+    def __format__(self, _: str) -> str:
+        return f"{float(self):.1e}"
+
+
 class _LogProcessor(LogProcessor):
-    def get_log_after_iter(self, runner: Any, batch_idx: int, mode: str) -> tuple[dict[str, Any], str]:
-        """mmengine's four decimals would show a fine-tune's update_ratio as 0.0000."""
-        scalars, line = super().get_log_after_iter(runner, batch_idx, mode)
-        return scalars, re.sub(r"(\w*update_ratio): \S+", lambda m: f"{m[1]}: {scalars[m[1]]:.1e}", line)
+    """Shows a fine-tune's update_ratio, which mmengine's four decimals would round to 0.0000."""
+
+    def _collect_scalars(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        scalars = super()._collect_scalars(*args, **kwargs).items()
+        return {key: _Scientific(value) if key.endswith("update_ratio") else value for key, value in scalars}
 
 
 class DiffusionRunner(Runner):
@@ -72,33 +79,23 @@ class DiffusionRunner(Runner):
         config = state.config
         base_lrs = [group["lr"] for group in state.optim_wrapper.param_groups]
         hooks = [StopHook(stop, lambda _: self._save_unsaved_steps(), polls=False)]
-        hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook()]
-        hooks += [
-            UpdateRatioHook(
-                state.transformer, is_pretrained=bool(config.load_from), max_norm=config.gradient_clip
-            )
-        ]
-        hooks += [state.history, state.backends]
+        hooks += [ScheduleHook(base_lrs, lr_factor), SeedHook(), state.history]
         if state.average is not None:
             hooks.append(state.average)
         if batches.examples.held_out:
             hooks.append(ValidationHook(state, model, batches.examples, stop))
+        is_on_a_gpu = local_device().type == "cuda"
+        loader = DataLoader(batches, batch_size=None, num_workers=config.num_workers, pin_memory=is_on_a_gpu)
+        saving = dict(type="CheckpointHook", by_epoch=False, interval=config.save_model_steps or -1)
         super().__init__(
             model=Updater(model, state, stop),
             work_dir=config.work_dir,
-            train_dataloader=DataLoader(
-                batches,
-                batch_size=None,
-                num_workers=config.num_workers,
-                pin_memory=local_device().type == "cuda",
-            ),
+            train_dataloader=loader,
             train_cfg=dict(by_epoch=False, max_iters=len(batches)),
             optim_wrapper=state.optim_wrapper,
             default_hooks=dict(
                 logger=dict(type="LoggerHook", interval=config.log_interval, ignore_last=False),
-                checkpoint=dict(
-                    type="CheckpointHook", by_epoch=False, interval=config.save_model_steps or -1
-                ),
+                checkpoint=saving,
                 param_scheduler=None,
                 sampler_seed=None,
             ),
@@ -117,7 +114,7 @@ class DiffusionRunner(Runner):
             show_config(self.visualizer, config)
 
     def train(self) -> nn.Module:
-        self.state.begin_training()
+        set_mode(self.optim_wrapper.optimizer, "train")
         try:
             model = super().train()
             if self.iter < self.max_iters:
@@ -128,7 +125,7 @@ class DiffusionRunner(Runner):
             del self.train_loop.dataloader_iterator
 
     def _save_unsaved_steps(self) -> None:
-        """A signal or a custom hook has stopped the run. The resume or the results need a checkpoint."""
+        """Save a run that a signal or a custom hook has stopped, for its resume or its results."""
         if self.iter == 0:
             raise ConfigError("custom_hooks: a hook has stopped the run before its first step.")
         self.logger.info(f"The run is stopped early, at step {self.iter:,}.")
@@ -144,7 +141,7 @@ class DiffusionRunner(Runner):
         return logger
 
     def wrap_model(self, model_wrapper_cfg: None, model: nn.Module) -> nn.Module:
-        """The transformer is already placed and wrapped."""
+        """Leave the model as it is, since the transformer is already placed and wrapped."""
         return model
 
     @master_only
@@ -192,7 +189,7 @@ class DiffusionRunner(Runner):
 
 
 def run_settings(batches: UpdateBatches) -> dict[str, str]:
-    """What a resumed run is compared with, as text."""
+    """Return the settings that a resumed run is compared with, as text."""
     settings = dataclasses.asdict(batches.config)
     del settings["work_dir"]
     settings["effective batch size"] = batches.samples_per_update

@@ -12,9 +12,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmopt_plugin.errors import first_few
-from mmopt_plugin.openmmlab.health_hook import MAX_SKIPPED_IN_A_ROW, Diverged
+from mmopt_plugin.openmmlab.health_monitor import HealthMonitor, Skip
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.optimizers.report import backends
+from mmopt_plugin.trainer.config.settings import TrainConfig
+from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 
 CURVES = ("lr", "grad_norm", "update_ratio")
 
@@ -53,54 +55,63 @@ def _seed(runner: Runner, stream: int) -> None:
     torch.manual_seed(int(seed[0]))
 
 
-class LossHook(Hook):
-    """Keeps every update's loss and each log line's ``CURVES``, and stops a run that has diverged."""
+class HistoryHook(HealthMonitor):
+    """Watches the run's health, and keeps every update's loss and each log line's ``CURVES``.
 
-    def __init__(self, advice: str) -> None:
-        self.advice = advice
+    Args:
+        advice: what to try if the run diverges.
+    """
+
+    def __init__(self, transformer: torch.nn.Module, config: TrainConfig, advice: str) -> None:
+        super().__init__()
+        self._model, self._max_norm = transformer, config.gradient_clip
+        self._is_pretrained, self._advice = bool(config.load_from), advice
         self.losses: list[float] = []
         self.curves: dict[int, list[float]] = {}  # by step
-        self.skipped_steps = 0
+        self.weights_by_backend: dict[str, int] = {}  # a checkpoint's, until this run has stepped
+        self._has_stepped = False
         self._skipped_in_a_row = 0
 
-    def after_train_iter(self, runner: Runner, outputs: dict[str, float], **_: Any) -> None:
-        self.losses.append(outputs["loss"])
-        self.skipped_steps += runner.model.has_skipped
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if runner.model.has_skipped else 0
-        runner.message_hub.update_scalar("train/skipped_steps", self.skipped_steps)
-        if runner.model.has_skipped:
-            self._report(runner, outputs["loss"])
-        if self.every_n_train_iters(runner, runner.model.config.log_interval) or self.is_last_train_iter(
-            runner
-        ):
+    def after_train_iter(self, runner: Any, batch_idx: int, **results: Any) -> None:
+        self.losses.append(results["outputs"]["loss"])
+        super().after_train_iter(runner, batch_idx)
+        if self._has_log_line(runner, batch_idx):
             logged = (runner.message_hub.log_scalars.get(f"train/{name}") for name in CURVES)
             self.curves[runner.iter + 1] = [float(each.current()) if each else math.nan for each in logged]
+        if not (self._has_stepped or runner.model.has_skipped):
+            self._has_stepped = True  # only a step shows whether the kernels work
+            self.weights_by_backend = backends(runner.optim_wrapper.optimizer)
+            shares = (f"{name} steps {count:,} weights" for name, count in self.weights_by_backend.items())
+            runner.logger.info(f"Back end: {', '.join(shares)}")
 
-    def _report(self, runner: Runner, loss: float) -> None:
-        names = first_few(runner.model.culprits) if math.isfinite(loss) else ""
-        culprit = f"gradient{names and f' of {names}'}" if math.isfinite(loss) else "loss"
-        ends_diverged = self.is_last_train_iter(runner) and not any(map(math.isfinite, self.losses[-2:]))
-        if self._skipped_in_a_row == MAX_SKIPPED_IN_A_ROW or ends_diverged:
-            raise Diverged(
-                f"Stopped at step {runner.iter + 1}: the {culprit} is non-finite, and the last "
-                f"{self._skipped_in_a_row} updates were skipped. {self.advice}"
-            )
-        is_partial = runner.model.config.step_in_backward and names
-        skipped = "the tensors that had one were" if is_partial else "this update was"
-        runner.logger.warning(f"Step {runner.iter + 1}: non-finite {culprit}; {skipped} skipped.")
+    def _last_skip(self, runner: Any, name: str) -> Skip | None:
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if runner.model.has_skipped else 0
+        if not self._skipped_in_a_row:
+            return None
+        culprit, skipped = "loss", "this update was"
+        if math.isfinite(self.losses[-1]):
+            names = first_few(list(map(self._name_of, runner.model.culprits)))
+            culprit = f"gradient{names and f' of {names}'}"
+            if runner.model.config.step_in_backward:
+                skipped = "the tensors that had one were"
+        return Skip(
+            self._skipped_in_a_row,
+            warning=f"Step {runner.iter + 1}: non-finite {culprit}; {skipped} skipped.",
+            error=f"Stopped at step {runner.iter + 1}: the {culprit} is non-finite, and the last "
+            f"{self._skipped_in_a_row} updates were skipped. {self._advice}",
+            is_fatal=self.is_last_train_iter(runner) and not any(map(math.isfinite, self.losses[-2:])),
+        )
 
+    def gather(self) -> Checkpoint:
+        """Return its part of a checkpoint."""
+        return {
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "curves": self.curves,
+            "skipped_steps": self.skipped_steps[""],
+            "backends": self.weights_by_backend,
+        }
 
-class BackendHook(Hook):
-    """Names the back ends once they have stepped: the first step may find that the kernels do not work."""
-
-    def __init__(self) -> None:
-        self.weights_by_backend: dict[str, int] = {}  # a checkpoint's, until this run has stepped
-        self._has_looked = False
-
-    def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        if self._has_looked or runner.model.has_skipped:
-            return
-        self._has_looked = True
-        self.weights_by_backend = backends(runner.optim_wrapper.optimizer)
-        shares = (f"{name} steps {count:,} weights" for name, count in self.weights_by_backend.items())
-        runner.logger.info(f"Back end: {', '.join(shares)}")
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.losses, self.curves = checkpoint["losses"].tolist(), dict(checkpoint.get("curves", {}))
+        self.skipped_steps[""] = checkpoint["skipped_steps"]
+        self.weights_by_backend = checkpoint.get("backends", {})

@@ -42,6 +42,7 @@ def shard_modules(*modules: nn.Module) -> None:
 
 
 def replicate(model: nn.Module) -> DistributedDataParallel:
+    """Wrap the model in DDP, so that it sums the ranks' gradients in the same order at every step."""
     device = local_device()
     return DistributedDataParallel(
         model,
@@ -54,7 +55,7 @@ def replicate(model: nn.Module) -> DistributedDataParallel:
 
 
 def gathered(tensors: Any, *, copy: bool = False) -> Any:
-    """Nested dicts of tensors, made whole one at a time. Every process calls this; the first gets them."""
+    """Make nested tensors whole, one at a time. Every process calls this, and the first gets them."""
 
     def on_the_cpu(tensor: Tensor) -> Tensor | None:
         tensor = whole(tensor.detach())
@@ -64,7 +65,7 @@ def gathered(tensors: Any, *, copy: bool = False) -> Any:
 
 
 def sharded_like(weight: Any, state: Any) -> Any:
-    """A weight's whole optimizer state, as one of torch's optimizers would have made it under FSDP2."""
+    """Shard a weight's whole state, as one of torch's optimizers would have made it under FSDP2."""
     if not is_dtensor(weight):
         return state
     shard = Shard.of(weight)

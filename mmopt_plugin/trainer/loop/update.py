@@ -17,17 +17,17 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmopt_plugin.engine.clipping import NormClip
+from mmopt_plugin import step_in_backward
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
-from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
 from mmopt_plugin.state.sharding import local, whole
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.parallel import replicate
 from mmopt_plugin.trainer.loop.state import TrainingState
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
-from mmopt_plugin.trainer.process.processes import local_device
+from mmopt_plugin.trainer.process.processes import forked_randomness, local_device
 from mmopt_plugin.trainer.process.stopping import StopRequest
+from mmopt_plugin.trainer.process.terminal import muted
 
 
 def autocast(config: TrainConfig) -> torch.autocast:
@@ -47,18 +47,20 @@ class Updater(nn.Module):
         config = state.config
         self.transformer = model.transformer  # for custom hooks
         is_replicated = dist.is_initialized() and not (config.use_fsdp or config.step_in_backward)
-        self.model = replicate(model) if is_replicated else model
+        self.model: Any = replicate(model) if is_replicated else model
         self.config = config
         self.stop = stop
         self.scaler = state.scaler
         self.has_skipped = False  # the last update, or under step_in_backward a part of it
-        self.culprits: list[str] = []  # the weights whose gradient was not finite then
-        optimizer, names = state.optim_wrapper.optimizer, state.names()
-        self._weights = {weight: names[weight] for weight in weights_of(optimizer)}
+        self.culprits: list[Tensor] = []  # the weights whose gradient was not finite then
         self._in_backward = None
         if config.step_in_backward:
-            clip = NormClip(config.gradient_clip or math.inf)
-            self._in_backward = StepInBackwardHandle(optimizer, clip, config.gradient_accumulation_steps)
+            with muted():  # its log line is advice for whoever writes the loop
+                self._in_backward = step_in_backward(
+                    state.optim_wrapper.optimizer,
+                    max_grad_norm=config.gradient_clip or math.inf,
+                    accumulation_steps=config.gradient_accumulation_steps,
+                )
         # Under no_sync, DDP would allocate gradients beside its buckets, unless they are its buckets already.
         self._keeps_gradients = is_replicated and config.gradient_accumulation_steps > 1
         self._has_gradients = False
@@ -72,7 +74,7 @@ class Updater(nn.Module):
         if self._in_backward:
             optim_wrapper.step()
             losses = self._wait_for(loss, self._in_backward.grad_norm)
-            self.culprits = [self._weights[weight] for weight in skipped_in_a_row(optimizer)]
+            self.culprits = list(skipped_in_a_row(optimizer))
             self.has_skipped = bool(self.culprits)
         else:
             losses = self._clip_and_step(loss, optim_wrapper)
@@ -80,9 +82,9 @@ class Updater(nn.Module):
         return losses
 
     def _clip_and_step(self, loss: Tensor, optim_wrapper: OptimWrapper) -> dict[str, float]:
-        """As ``clip_grad_norm_`` does, but that would spread one weight's NaN over all the gradients."""
+        """Clip and step, or skip. ``clip_grad_norm_`` would spread one weight's NaN over all gradients."""
         self.scaler.unscale_(optim_wrapper.optimizer)
-        grads = {name: weight.grad for weight, name in self._weights.items() if weight.grad is not None}
+        grads = {each: each.grad for each in weights_of(optim_wrapper.optimizer) if each.grad is not None}
         norms = torch.stack(torch._foreach_norm(list(grads.values())))
         losses = self._wait_for(loss, norm := whole(torch.linalg.vector_norm(norms)))
         self.has_skipped, self.culprits = not math.isfinite(losses["grad_norm"]), []
@@ -105,12 +107,8 @@ class Updater(nn.Module):
         total = torch.zeros((), device=local_device())
         for batch in batches:
             # FSDP2 reduces after every micro-batch, which keeps the gradients sharded.
-            model, is_last = self.model, batch is batches[-1]
-            with (
-                model.no_sync()
-                if isinstance(model, DistributedDataParallel) and not is_last
-                else contextlib.nullcontext()
-            ):
+            defers = isinstance(self.model, DistributedDataParallel) and batch is not batches[-1]
+            with self.model.no_sync() if defers else contextlib.nullcontext():
                 loss = self._loss(batch) / len(batches)
                 optim_wrapper.backward(self.scaler.scale(loss))
             total += loss.detach()
@@ -121,9 +119,11 @@ class Updater(nn.Module):
             return self.model(batch.to(local_device()))
 
     def _move_gradients_into_buckets(self, batch: Batch, optim_wrapper: OptimWrapper) -> None:
-        """DDP does that in a pass that reduces. It is thrown away, so that every step sums alike."""
-        device = local_device()
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        """Run a backward pass in which DDP moves the gradients into its buckets.
+
+        Its result is thrown away, so that every real step sums alike.
+        """
+        with forked_randomness():
             self._loss(batch).backward()
         optim_wrapper.optimizer.zero_grad(set_to_none=False)
         self._has_gradients = True

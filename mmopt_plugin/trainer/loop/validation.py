@@ -23,7 +23,7 @@ _DEFAULT_INTERVAL = 100
 
 
 class ValidationHook(Hook):
-    """Measures before the first step, every ``eval_steps`` and after the last step.
+    """Takes the held-out loss before the first step, every ``eval_steps`` and after the last step.
 
     A signal cuts it short, so that the checkpoint comes first. The resume then takes the loss.
     """
@@ -65,10 +65,9 @@ class ValidationHook(Hook):
 
     def _loss(self, rank: int, world_size: int) -> float | None:
         indices, config = self.examples.held_out, self.state.config
-        rounds = math.ceil(len(indices) / world_size)
-        losses = torch.zeros(rounds * world_size, device=local_device())
+        losses = torch.zeros(math.ceil(len(indices) / world_size) * world_size, device=local_device())
         with self.state.evaluating(), autocast(config):
-            # FSDP2 needs as many passes on each process, so the last round may repeat examples.
+            # FSDP2 needs as many forward passes on each process, so the last slots may repeat examples.
             for slot in range(rank, len(losses), world_size):
                 if self.stop.ask():
                     return None

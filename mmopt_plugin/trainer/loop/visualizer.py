@@ -27,7 +27,7 @@ _ALWAYS = ("LocalVisBackend", "TensorboardVisBackend")
 
 
 def visualizer_settings(config: TrainConfig) -> dict[str, Any]:
-    """Checked by building each back end, which opens nothing until its first use."""
+    """Return the visualizer's settings, checked by building each back end, which opens nothing yet."""
     settings: dict[str, Any] = {
         "type": "Visualizer",
         "vis_backends": [],
@@ -58,6 +58,7 @@ def _class_of(backend: dict[str, Any], work_dir: str) -> type:
 
 
 def show_config(visualizer: Visualizer, config: TrainConfig) -> None:
+    """Send the config to the user's own back ends."""
     values = config.as_values()
     del values["visualizer"]  # it may hold a service's token
     for backend in _backends(visualizer):
@@ -91,5 +92,5 @@ def show_picture(visualizer: Visualizer, path: Path, index: int, step: int) -> N
 
 
 def _backends(visualizer: Visualizer) -> list[BaseVisBackend]:
-    """But for the local one. Its file has a row for each log line, and the work dir holds the rest."""
+    """Return all back ends but the local one, whose file has one row for each log line."""
     return [each for each in visualizer._vis_backends.values() if not isinstance(each, LocalVisBackend)]

@@ -24,12 +24,20 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def forked_randomness() -> contextlib.AbstractContextManager[None]:
+    """Return a context after which torch's random state is as before, also on this process's device."""
+    return torch.random.fork_rng([local_device()] if torch.cuda.is_available() else [])
+
+
 def is_under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
 def is_first_process(launcher: str | None = None) -> bool:
-    """Known before the processes have met, so that those of a refused run write nothing."""
+    """Return whether this process writes the run's files.
+
+    That is known before the processes have met, so that those of a refused run write nothing.
+    """
     if dist.is_initialized():
         return dist.get_rank() == 0
     if variable := {"slurm": "SLURM_PROCID", "mpi": "OMPI_COMM_WORLD_RANK"}.get(launcher or ""):
@@ -78,7 +86,7 @@ def leave_process_group() -> None:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """A barrier at whose end every process raises what the first one has met, and none is left waiting."""
+    """Wait for all processes, and raise on each what the first one has met, so that none is left waiting."""
     failure: list[Exception | None] = [None]
     try:
         yield

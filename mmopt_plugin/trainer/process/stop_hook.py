@@ -12,7 +12,7 @@ from mmopt_plugin.trainer.process.stopping import StopRequest
 
 
 class StopHook(Hook):
-    """Acts before an iteration, when every hook and scheduler has finished with the one before.
+    """Saves and stops before an iteration, when every hook and scheduler has finished with the one before.
 
     Args:
         save: called on every process, with the index of the batch that comes next.

@@ -24,7 +24,10 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Entered before any data worker is started. Signals act as usual until :meth:`listen`."""
+    """A context that notes a signal, and lets all processes agree to stop.
+
+    Enter it before any data worker is started. Signals act as usual until :meth:`listen`.
+    """
 
     entered: ClassVar[int] = 0
 
@@ -42,7 +45,7 @@ class StopRequest:
         self._stop_listening()
 
     def listen(self) -> None:
-        """From the first update on there is something to lose."""
+        """Catch signals from now on. From the first update on, there is something to lose."""
         if self._handlers_before or threading.current_thread() is not threading.main_thread():
             return
         for number in _SIGNALS:
@@ -50,7 +53,7 @@ class StopRequest:
                 self._handlers_before[number] = signal.signal(number, self._note)
 
     def poll(self, device: torch.device | None = None) -> torch.Tensor:
-        """The number of a signal that any process has had, or 0. Every process calls this together."""
+        """Return the number of a signal that any process has had, or 0. Every process calls this together."""
         all_reduce(number := torch.full((), float(self._number), device=device), op="max")
         return number
 
@@ -65,7 +68,7 @@ class StopRequest:
         return bool(self._number or self.agreed)
 
     def end(self, steps: int) -> None:
-        """The last update is saved. Stop here if the processes have agreed to; later signals act as usual."""
+        """Raise ``Stopped`` if the processes have agreed to stop. Later signals act as usual."""
         self._stop_listening()
         if self.agreed:
             number = self._number or self.agreed
@@ -90,7 +93,9 @@ class StopRequest:
 
 
 def _leave_stopping_to_the_parent() -> None:
-    """Terminals, torchrun and Slurm signal the data workers too, and their death would end the update.
+    """Make a forked data worker ignore all signals but its parent's.
+
+    Terminals, torchrun and Slurm signal the data workers too, and their death would end the update.
 
     torch installs a SIGTERM handler of its own in each worker, so the signals are blocked, not handled.
     """

@@ -1,20 +1,27 @@
-"""Keeps a run alive when nobody reads its output any more."""
+"""Controls a run's output: mutes it, and keeps the run alive when nobody reads it any more."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
+
+from mmopt_plugin import log
 
 _READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # a pipe's, a terminal's, and a pipe's on Windows
 
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    """Ctrl-C ends the ``tee`` behind a pipe at once, and a progress bar would then fail before the save."""
+    """Drop the output, and go on, once the terminal or the pipe has closed.
+
+    Ctrl-C ends the ``tee`` behind a pipe at once, and a progress bar would then fail before the save.
+    """
     out, err = (stream and _Output(stream) for stream in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
@@ -24,7 +31,22 @@ def outliving_the_terminal() -> Iterator[None]:
                 stream.flush()
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drop our log lines and Python's warnings."""
+    level = log.logger.level
+    log.logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        log.logger.setLevel(level)
+
+
 class _Output:
+    """A stream that writes to the null device once its reader is gone."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -32,7 +54,7 @@ class _Output:
         return getattr(self._stream, name)
 
     def __eq__(self, other: object) -> bool:
-        """Logging handlers are told apart by their streams."""
+        """Equal the wrapped stream, since logging handlers are told apart by their streams."""
         return other is self or other == self._stream
 
     def __hash__(self) -> int:

@@ -10,9 +10,9 @@ import filelock
 
 from mmopt_plugin import log
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.openmmlab.checkpoints.checkpoint_files import checkpoints_of, newest_checkpoint
 from mmopt_plugin.openmmlab.checkpoints.safe_load import Damaged, damage_of
 from mmopt_plugin.openmmlab.checkpoints.writing import NO_ROOM, no_room_message, remove_leftovers
+from mmopt_plugin.trainer.process.checkpoint_files import checkpoints_of, newest_checkpoint
 from mmopt_plugin.trainer.process.processes import is_first_process
 from mmopt_plugin.trainer.process.stopping import Stopped, StopRequest
 
@@ -49,7 +49,7 @@ def running_in(work_dir: Path, launcher: str | None = None, *, has_record: bool)
 
 @contextlib.contextmanager
 def _locked(work_dir: Path) -> Iterator[None]:
-    """For a run's first process. The system holds the lock, and drops it however the process ends."""
+    """Lock the work dir for a run's first process. The system drops the lock however the process ends."""
     if work_dir.exists() and not work_dir.is_dir():
         raise ConfigError(f"work_dir: {work_dir} is a file.")
     is_new = not work_dir.exists()
@@ -76,7 +76,7 @@ def _locked(work_dir: Path) -> Iterator[None]:
 
 
 def _advice_on_damage(older: list[Path]) -> str:
-    """``older`` are the checkpoints before the damaged one, newest first."""
+    """Say how to go on from a damaged checkpoint. ``older`` are those before it, newest first."""
     for index, path in enumerate(older):
         if not damage_of(path):
             passed = ", ".join(damaged.name for damaged in older[:index])

@@ -29,11 +29,13 @@ from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscal
 from mmopt_plugin.building.signatures import Signature
 from mmopt_plugin.building.values import as_int
 from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.openmmlab.auto_scale_hook import describe_scaling
 from mmopt_plugin.optimizers.report import state_bytes
 from mmopt_plugin.trainer.process.processes import is_first_process
 
 
 def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iterable[str]]) -> None:
+    """Build the model, without weights if it can be, and print the lines that describe it."""
     try:
         with torch.device("meta"):
             model = build_model()
@@ -46,7 +48,7 @@ def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iter
 
 
 def describe_state(optimizer: Optimizer) -> str:
-    """The size of its state, beside AdamW's."""
+    """Return a line with the size of the optimizer's state, beside AdamW's."""
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     twins = [torch.empty(p.shape, dtype=p.dtype, device="meta", requires_grad=True) for p in weights]
     count = sum(p.numel() for p in weights)
@@ -60,13 +62,14 @@ def describe_state(optimizer: Optimizer) -> str:
 
 
 def as_size(size: float) -> str:
+    """Format a number of bytes to three digits, as in "1.5 GB"."""
     units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0))
     unit, scale = next(pair for pair in units if size >= pair[1])
     return f"{float(f'{size / (scale or 1):.3g}'):g} {unit}"
 
 
 def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None, processes: int) -> None:
-    """Each optimizer's groups and the size of its state, and then how its lr is scaled."""
+    """Print each optimizer's groups and the size of its state, and then how its lr is scaled."""
     wrapper = copy.deepcopy(cfg.optim_wrapper)
     constructor = _find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
     is_ours = isinstance(constructor, type) and issubclass(constructor, Constructor)
@@ -104,18 +107,14 @@ def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config, p
         return left_unscaled(cls)
     batch = as_int("train_dataloader.batch_size", cfg.train_dataloader.get("batch_size", 1), minimum=1)
     accumulation = as_int("optim_wrapper.accumulative_counts", entry.get("accumulative_counts", 1))
-    total = batch * processes * accumulation
     if (lr := spec.base_values.get("lr")) is None:
         raise ConfigError("auto_lr needs optim_wrapper.optimizer.lr.")
-    entry["optimizer"]["lr"] = lr * scaling.ratio(total)
-    return (
-        f"batch {batch} x {processes} process(es) x accumulation {accumulation} = {total}; "
-        f"{scaling.arithmetic(lr, total)}"
-    )
+    entry["optimizer"]["lr"] = lr * scaling.ratio(batch * processes * accumulation)
+    return describe_scaling(scaling, lr, (batch, processes, accumulation))
 
 
 def _use_plain_wrapper(entry: Any, *, check: bool) -> None:
-    """The config's own may need a GPU, and has no say in the groups."""
+    """Drop the settings of the config's wrapper, which may need a GPU and has no say in the groups."""
     if check:
         others = ("optimizer", "constructor", "paramwise_cfg")
         read_wrapper_settings({k: v for k, v in entry.items() if k not in others and not is_entry(v)})

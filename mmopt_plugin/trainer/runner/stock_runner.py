@@ -16,9 +16,10 @@ from mmengine.runner import Runner
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab import host_log
-from mmopt_plugin.openmmlab.checkpoints.checkpoint_files import check_nothing_is_missing, newest_checkpoint
-from mmopt_plugin.openmmlab.checkpoints.safe_save import save_stopped
-from mmopt_plugin.trainer.process.processes import is_under_torchrun, process_group
+from mmopt_plugin.openmmlab.checkpoints.position import POSITION, gather_position
+from mmopt_plugin.openmmlab.checkpoints.safe_save import stop_checkpoint
+from mmopt_plugin.trainer.process.checkpoint_files import checkpoint_to_resume
+from mmopt_plugin.trainer.process.processes import failing_together, is_under_torchrun, process_group
 from mmopt_plugin.trainer.process.stop_hook import StopHook
 from mmopt_plugin.trainer.process.work_dir import running_in
 from mmopt_plugin.trainer.runner import runner_settings
@@ -52,27 +53,33 @@ def _train(cfg: Config, resume: bool) -> None:
         with _processes(cfg):
             runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
             host_log.write_early_lines(runner.logger)
-            runner.register_hook(StopHook(stop, functools.partial(save_stopped, runner)))
+            runner.register_hook(StopHook(stop, functools.partial(_save_stopped, runner)))
             runner.train()
 
 
 def _choose_checkpoint(cfg: Config, resume: bool) -> None:
-    latest = newest_checkpoint(Path(cfg.work_dir))
-    if latest and (resume or (cfg.get("resume") and not cfg.get("load_from"))):
-        cfg.load_from, cfg.resume = latest, True
-    elif latest and not cfg.get("resume"):
-        raise ConfigError(
-            f"work_dir: {cfg.work_dir} holds another run's checkpoints. Continue it with --resume, or "
-            "choose another folder with --work-dir."
-        )
-    elif resume or (cfg.get("resume") and not cfg.get("load_from")):
-        check_nothing_is_missing(Path(cfg.work_dir))
-        if not cfg.get("load_from"):  # which names the weights to start from, not a run to resume
-            cfg.resume = True
+    """Set ``load_from`` and ``resume``. Without ``resume``, ``load_from`` names the weights to start from."""
+    if not resume and cfg.get("resume") and cfg.get("load_from"):  # the config has chosen
+        return
+    resume = resume or bool(cfg.get("resume"))
+    if newest := checkpoint_to_resume(Path(cfg.work_dir), resume=resume, has_record=True):
+        cfg.load_from, cfg.resume = newest, True
+    elif resume and not cfg.get("load_from"):
+        cfg.resume = True
+
+
+def _save_stopped(runner: Runner, next_batch: int) -> None:
+    """Save a run that a signal has stopped. Every process calls this together, between two iterations."""
+    path, meta = stop_checkpoint(runner), {POSITION: gather_position(next_batch)}
+    with failing_together():
+        runner.save_checkpoint(str(path.parent), path.name, meta=meta, by_epoch=False)
 
 
 def _spare_the_config_file(cfg: Config) -> None:
-    """A Runner saves its config in the work dir under the file's own name, even over that very file."""
+    """Keep the Runner from overwriting a config that lies in the work dir.
+
+    A Runner saves its config in the work dir under the file's own name, even over that very file.
+    """
     if not cfg.filename:
         return
     copy_path = Path(cfg.work_dir, Path(cfg.filename).name)

@@ -1,4 +1,4 @@
-"""Adds to each log line how far an update moves the weights, how often it is clipped, and its real lr."""
+"""Judges a run's updates, for ``HealthHook`` and for our trainer alike."""
 
 from __future__ import annotations
 
@@ -6,39 +6,54 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.hooks import Hook, LoggerHook
 from torch import Tensor
 
 from mmopt_plugin.building.model_walk import unwrap
-from mmopt_plugin.openmmlab.optim_wrapper import unscheduled_lrs, weights_of, wrappers_of
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.optim_wrapper import weights_of, wrappers_of
+from mmopt_plugin.openmmlab.rescaling import Schedule
 from mmopt_plugin.state.sharding import local
 
 _SAMPLE_SIZE = 1024  # elements of each tensor
 _SETTLING_STEPS = 20  # the first updates of most optimizers are not their usual ones
 _LOW_LINES_IN_A_ROW = 2
+# GradScaler halves its scale of 2**16 at each skipped update, so fp16 may need many to settle.
+_MAX_SKIPPED_IN_A_ROW = 25
 
 
-class UpdateRatioHook(Hook):
-    """Looks only at the last update before each log line, and changes no bit of the training.
+class Diverged(ConfigError):
+    """The loss, the gradient or the weights stay non-finite."""
 
-    Sizes are sums of absolute values. Stochastic rounding leaves those unbiased, where it would make a small
-    update's 2-norm several times too large.
+
+class Skip(NamedTuple):
+    """An update that left out some or all of the weights, since their gradient was not finite."""
+
+    in_a_row: int
+    warning: str | None  # for the log, if the run goes on
+    error: str  # if it does not
+    is_fatal: bool = False  # however few there were in a row
+
+
+class HealthMonitor(Hook):
+    """Logs the size of the updates, warns of an lr that is far off, and stops a run that keeps skipping.
+
+    A subclass says which updates were skipped. Only the last update before each log line is measured, and no
+    bit of the training changes. Sizes are sums of absolute values: stochastic rounding leaves those unbiased,
+    where it would make a small update's 2-norm several times too large.
     """
 
-    def __init__(
-        self,
-        model: torch.nn.Module | None = None,
-        *,
-        is_pretrained: bool = False,
-        max_norm: float | None = None,
-    ) -> None:
-        self.healthy_range: tuple[float, float] | None = None  # the user's own
-        self._model = model  # whose names the weights go by, if not the Runner's
-        self._is_pretrained = is_pretrained
-        self._max_norm = max_norm  # for a model that clips by itself
+    # What a subclass may know better.
+    healthy_range: tuple[float, float] | None = None
+    _model: torch.nn.Module | None = None  # whose names the weights go by, if not the Runner's
+    _is_pretrained = False
+    _max_norm: float | None = None  # of a model that clips by itself
+
+    def __init__(self) -> None:
+        self.skipped_steps = Counter[str]()  # by wrapper
         self._samples: dict[str, dict[Tensor, Tensor]] = {}  # by wrapper, during an update that is measured
         self._counts: dict[str, int] = {}  # each wrapper's backward passes before this iteration
         self._lrs: dict[str, float] = {}
@@ -49,17 +64,20 @@ class UpdateRatioHook(Hook):
         self._has_warned = False
 
     def before_train(self, runner: Any) -> None:
-        self._names: dict[Tensor, str] = {
+        self._names = {
             weight: name for name, weight in unwrap(self._model or runner.model).named_parameters()
         }
         self._wrappers = wrappers_of(runner)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
-        self._peak_lrs = {
-            name: max(unscheduled_lrs(runner, name, wrapper.optimizer.param_groups))
-            for name, wrapper in self._wrappers.items()
-        }
-        samples = {name: samples_of(wrapper.optimizer) for name, wrapper in self._wrappers.items()}
-        self._first_sizes = {name: float(_sums(each)[:, 1].sum()) for name, each in samples.items() if each}
+        self._peak_lrs: dict[str, float] = {}
+        self._first_sizes: dict[str, float] = {}
+        for name, wrapper in self._wrappers.items():
+            self._peak_lrs[name] = max(
+                Schedule(runner, name).unscheduled("lr", wrapper.optimizer.param_groups)
+            )
+            if samples := samples_of(wrapper.optimizer):
+                self._first_sizes[name] = float(_sums(samples)[:, 1].sum())
+            self._log(runner, name, skipped_steps=self.skipped_steps[name])
         if runner.iter:
             self._has_moved.update(self._wrappers)
         # mmengine logs the norms of all wrappers under one name, so they can be told only by one limit.
@@ -87,8 +105,22 @@ class UpdateRatioHook(Hook):
             self._log_clipped_share(runner)
 
     def _after_update(self, runner: Any, name: str, before: Mapping[Tensor, Tensor] | None) -> None:
-        if not before:
-            return
+        """Measure and count one update. ``before`` has samples of the weights, if this update is measured."""
+        if before:
+            self._log_update_ratio(runner, name, before)
+        if skip := self._last_skip(runner, name):
+            self.skipped_steps[name] += 1
+            self._log(runner, name, skipped_steps=self.skipped_steps[name])
+            if skip.is_fatal or skip.in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+                raise Diverged(skip.error)
+            if skip.warning:
+                runner.logger.warning(skip.warning)
+
+    def _last_skip(self, runner: Any, name: str) -> Skip | None:
+        """Return what that wrapper's last update left out, if anything. It is called once for each update."""
+        raise NotImplementedError
+
+    def _log_update_ratio(self, runner: Any, name: str, before: Mapping[Tensor, Tensor]) -> None:
         moved, size = _sums(before).unbind(1)
         ratio, each = float(moved.sum() / size.sum()), (moved / size).nan_to_num(0)
         if not math.isfinite(ratio):
@@ -103,9 +135,9 @@ class UpdateRatioHook(Hook):
         if self._lrs[name] and runner.iter >= _SETTLING_STEPS and not self._has_warned:
             # An lr that is far too high soon inflates the weights, which would make its ratio look healthy.
             first_size = self._first_sizes.get(name) or float(size.sum())
-            self._judge(runner, name, float(moved.sum()) / first_size)
+            self._warn_if_out_of_range(runner, name, float(moved.sum()) / first_size)
 
-    def _judge(self, runner: Any, name: str, ratio: float) -> None:
+    def _warn_if_out_of_range(self, runner: Any, name: str, ratio: float) -> None:
         updates = runner.max_iters / self._wrappers[name]._accumulative_counts
         low, high = self.healthy_range or _healthy_range(updates, self._is_pretrained)
         if ratio >= low:
@@ -128,7 +160,7 @@ class UpdateRatioHook(Hook):
             self._log(runner, "", clipped=float((norms.data[0][-updates:] > self._max_norm).mean()))
 
     def _has_log_line(self, runner: Any, index: int) -> bool:
-        """As ``LoggerHook`` decides it."""
+        """Return whether a ``LoggerHook`` writes a line after that batch."""
         loader = runner.train_dataloader
         return any(
             self.every_n_inner_iters(index, hook.interval)
@@ -146,13 +178,16 @@ class UpdateRatioHook(Hook):
 
 
 def _healthy_range(updates: float, is_pretrained: bool) -> tuple[float, float]:
-    """docs/training.md has the measurements. A longer run can go as far in smaller steps."""
+    """Return the lowest and the highest update ratio that get no warning.
+
+    docs/training.md has the measurements. A longer run can go as far in smaller steps.
+    """
     return min(1e-3, 1 / updates) / (100 if is_pretrained else 1), 0.05
 
 
 @torch.no_grad()
 def samples_of(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
-    """Of each weight that trains, from this process's own shard."""
+    """Return a sample of each weight that trains, from this process's own shard."""
     trained = (weight for weight in weights_of(optimizer) if weight.requires_grad)
     return {weight: _sample(weight) for weight in trained if local(weight).numel()}
 
@@ -164,20 +199,22 @@ def _sample(weight: Tensor) -> Tensor:
 
 @functools.lru_cache(256)
 def _places(count: int, device: torch.device) -> Tensor:
-    """Steps of the golden ratio spread over rows and columns alike, and draw no random number."""
+    """Return the indices to sample in a tensor of ``count`` elements.
+
+    Steps of the golden ratio spread over rows and columns alike, and draw no random number.
+    """
     stride = next(n for n in range(int(0.618 * count), count + 1) if math.gcd(n, count) == 1)
     return torch.arange(min(count, _SAMPLE_SIZE), device=device) * stride % count
 
 
 @torch.no_grad()
 def _sums(before: Mapping[Tensor, Tensor]) -> Tensor:
-    """For each tensor, an estimate of its update's size and of its own. It waits for the device once."""
+    """Estimate the size of each tensor's update, and its own size. It waits for the device once."""
     device = next(iter(before.values())).device
     pairs = [torch.stack([old, _sample(weight)]).to(device) for weight, old in before.items()]
+    on_the_host = torch.cat(pairs, 1).cpu().split([pair.shape[1] for pair in pairs], 1)
     sums = []
-    for weight, pair in zip(
-        before, torch.cat(pairs, 1).cpu().split([p.shape[1] for p in pairs], 1), strict=True
-    ):
+    for weight, pair in zip(before, on_the_host, strict=True):
         old, new = pair.to(torch.promote_types(pair.dtype, torch.float64)).nan_to_num(0, 0, 0)
         size = max(old.abs().mean(), new.abs().mean())  # some weights start at 0
         sums.append(torch.stack([(new - old).abs().mean(), size]) * weight.numel())
@@ -189,7 +226,7 @@ def _max_norm(wrapper: Any) -> float | None:
 
 
 def _real_lr(optimizer: torch.optim.Optimizer) -> float | None:
-    """For optimizers whose ``lr`` is only a factor of it. Like mmengine, by the first group."""
+    """Return the first group's real lr, for an optimizer whose ``lr`` is only a factor of it."""
     group = optimizer.param_groups[0]
     if "d" in group and group.keys() & {"d0", "growth_rate"}:  # Prodigy and D-Adaptation
         return float(group["d"] * group["lr"])
