@@ -40,7 +40,7 @@ def test_clip_grad_clips_and_logs_the_true_norm():
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
     model.zero_grad()
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    descent = dict(type="PytorchLARS", lr=1.0, max_unorm=0.0)
+    descent = dict(type="PytorchLARS", lr=1.0, max_unorm=0.0, backend="reference")
     wrapper = build_optim_wrapper(model, dict(type=WRAPPER, optimizer=descent, clip_grad=dict(max_norm=0.01)))
     for _ in range(40):  # the estimate learns each weight's share
         torch.nn.utils.vector_to_parameters(before.clone(), model.parameters())

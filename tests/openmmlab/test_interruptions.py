@@ -196,7 +196,7 @@ def test_all_ranks_stop_for_a_signal_to_one_and_zero_is_gathered(tmp_path):
     def torchrun(name, *hooks):
         zero = dict(type="ZeroRedundancyOptimizer", optimizer_type="AdamW", lr=0.01)
         config = settings(tmp_path / name, *hooks, size=64, optim_wrapper=dict(optimizer=zero))
-        return finished([*as_arguments(config, tmp_path / "c.json"), "--resume"], processes=2, fresh=True)
+        return finished([*as_arguments(config, tmp_path / "c.json"), "--resume"], processes=2)
 
     assert torchrun("whole")[0] == 0
     _, output = torchrun("cut", mishap(6, "SIGTERM", rank=1))

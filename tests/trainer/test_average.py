@@ -19,6 +19,8 @@ from support.training import (
 
 from mmopt_plugin.trainer.cli import main
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 
 @pytest.mark.parametrize(("every", "updates"), [(1, range(1, 8)), (3, [1, 3, 6, 7])])
 def test_fewer_updates_have_the_matching_rate_and_resume_exactly(every, updates, tmp_path):

@@ -8,6 +8,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from support.training import SHORT, checkpoint, fork, logged, refusal, train
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 SMALL = {"model.num_layers": 1, "train_batch_size": 2, "ema_rate": None, "save_model_steps": None}
 
 
@@ -53,6 +55,7 @@ def test_the_scalars_are_those_of_the_checkpoints_and_the_curves_outlive_a_resum
     torch.testing.assert_close(curves, torch.tensor(expected).T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, None), (100, "too high"), (0.01, "too low")])
 def test_an_lr_100_times_off_gets_one_warning(factor, verdict, tmp_path, capsys):
     options = {**SMALL, "max_steps": 40, "log_interval": 5, "lr_schedule_args.num_warmup_steps": 20}
@@ -62,6 +65,8 @@ def test_an_lr_100_times_off_gets_one_warning(factor, verdict, tmp_path, capsys)
 
 
 def test_a_small_update_ratio_can_be_read_in_the_log(tmp_path, capsys):
-    train(tmp_path, {"max_steps": 1, "log_interval": 1, "lr_schedule_args": None, "optimizer.lr": 1e-6})
+    train(
+        tmp_path, {**SMALL, "max_steps": 1, "log_interval": 1, "lr_schedule_args": None, "optimizer.lr": 1e-6}
+    )
     (ratio,) = logged(tmp_path, "update_ratio")
     assert 0 < ratio < 1e-4 and f" update_ratio: {ratio:.1e}" in capsys.readouterr().out

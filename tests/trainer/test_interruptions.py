@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from support import training
 from support.faults import (
     limit_files,
     limits_undone,
@@ -19,12 +20,13 @@ from support.faults import (
 )
 from support.processes import finished, started
 from support.recipes import RECIPES, small
-from support.training import SHORT, arguments, assert_same_run, exported, fork, refusal, train, train_to_share
+from support.training import arguments, assert_same_run, exported, fork, refusal, train, train_to_share
 
 from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 
+SHORT = {**training.SHORT, "model.num_layers": 1, "optimizer.backend": "reference"}
 UNSAVED = {**SHORT, "save_model_steps": None}
 
 
@@ -101,6 +103,10 @@ def zero_the_end(path):
     path.write_bytes(path.read_bytes()[:-4096] + bytes(4096))
 
 
+def drop_the_checksum(path):
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes())))
+
+
 def flip_a_bit(path):
     content = path.read_bytes()
     path.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
@@ -108,16 +114,9 @@ def flip_a_bit(path):
 
 @pytest.mark.filterwarnings("ignore:.*is damaged")
 @pytest.mark.parametrize(
-    ("is_released", "damage"),
-    [
-        (False, zero_the_end),
-        (False, flip_a_bit),
-        (False, lambda path: os.truncate(path, 0)),
-        (True, zero_the_end),
-        (True, lambda path: os.truncate(path, 1000)),
-    ],
+    "damage", [zero_the_end, flip_a_bit, drop_the_checksum, lambda path: os.truncate(path, 0)]
 )
-def test_only_a_damaged_cache_entry_is_encoded_again(is_released, damage, tmp_path, caplog):
+def test_only_a_damaged_cache_entry_is_encoded_again(damage, tmp_path, caplog):
     sources, encoded = {"aa": 1, "bb": 2}, []
 
     def features(seed):
@@ -129,13 +128,13 @@ def test_only_a_damaged_cache_entry_is_encoded_again(is_released, damage, tmp_pa
         return cache
 
     fill()
-    for key, seed in sources.items() if is_released else ():
-        safetensors.torch.save_file({"features": features(seed)}, tmp_path / key / f"{key}.safetensors")
     damage(tmp_path / "bb/bb.safetensors")
     assert torch.equal(fill()["bb"], features(2))
     assert encoded == [1, 2, 2] and "bb.safetensors is damaged" in caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_cpu_kernels")
 def test_a_damaged_cache_changes_no_weight_and_prompts_stay_text(pipelines, photos, tmp_path):
     prompts = ["$5 or $\\oops{ 100%s", "../a/b\n'''\" <b>é", "{{ fileDirname }} {{{$HOME:x}} {{_base_.a}}"]
     options = small(pipelines["sana"], photos, max_steps=2, save_model_steps=1, eval_sampling_steps=2)
@@ -183,21 +182,21 @@ def test_a_refused_write_of_an_export_keeps_the_one_before(whole, tmp_path, caps
 
     train(work_dir, SHORT, "--resume")
     kept = {path.name for path in (work_dir / "transformer").iterdir()}
-    assert kept == {"README.md", "config.json", "diffusion_pytorch_model.safetensors"}
+    assert kept == {"README.md", "config.json", "diffusion_pytorch_model.safetensors", "training.json"}
 
 
 @pytest.mark.slow
 def test_a_disk_that_fills_between_saves_ends_with_the_way_on(whole, tmp_path):
     disk = tmp_path / "disk"
-    options = {**SHORT, "max_steps": 500, "save_model_steps": 100, "lr_schedule": "constant"}
-    options = struck({**options, "train_batch_size": 1}, mishap(101, fill=str(disk / "filler")))
+    options = {**SHORT, "max_steps": 500, "save_model_steps": 40, "lr_schedule": "constant"}
+    options = struck({**options, "train_batch_size": 1}, mishap(41, fill=str(disk / "filler")))
     status, output = finished(
         arguments(disk, options), fresh=True, before=on_a_small_disk(disk, "32m", tmp_path / "copy")
     )
     assert status == 1, output[-4000:]
     (message,) = (line for line in output.splitlines() if line.startswith("error: "))
-    assert message.startswith(f"error: Cannot write in {disk}") and str(disk / "iter_100.pth") in message
-    assert train(tmp_path / "copy", {**SHORT, "max_steps": 101}, "--resume")["steps"] == 101
+    assert message.startswith(f"error: Cannot write in {disk}") and str(disk / "iter_40.pth") in message
+    assert train(tmp_path / "copy", {**SHORT, "max_steps": 41}, "--resume")["steps"] == 41
 
 
 @pytest.mark.slow
@@ -224,6 +223,6 @@ def test_all_ranks_stop_for_a_signal_to_one_and_its_data_worker(tmp_path):
     assert "Stopped by SIGTERM after step 3" in output and "SIGABRT" not in output
     fork(tmp_path / "cut", 2, tmp_path / "earlier")
     for name in ("cut", "earlier"):
-        status, output = finished(arguments(tmp_path / name, options, "--resume"), processes=2, fresh=True)
+        status, output = finished(arguments(tmp_path / name, options, "--resume"), processes=2)
         assert status == 0, output[-4000:]
     assert_same_run(tmp_path / "cut", tmp_path / "earlier", 6)

@@ -14,12 +14,14 @@ from support.training import (
     relative_distance,
     summary,
     train,
+    train_to_share,
 )
 
 pytestmark = pytest.mark.slow
 
 # The model's own dropout differs between processes; the data and the noise do not.
 OPTIONS = {**SHORT, "model.dropout": 0, "train_batch_size": 2, "max_steps": 9}
+OPTIONS |= {"model.num_layers": 1}
 
 
 def torchrun(work_dir, processes, options, *flags, **kwargs):
@@ -33,6 +35,17 @@ def split(processes, **options):
     return {**OPTIONS, "gradient_accumulation_steps": 6 // processes, **options}
 
 
+def uncompiled(processes, **options):
+    """For the optimizers whose kernels no other test needs. tests/state has those kernels on shards."""
+    return split(processes, **{"optimizer.backend": "reference"}, **options)
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory):
+    train_to_share(work_dir := tmp_path_factory.mktemp("one"), uncompiled(1))
+    return work_dir
+
+
 def assert_close_runs(work_dir, oracle):
     ours, theirs = checkpoint(work_dir, 9), checkpoint(oracle, 9)
     assert ours["losses"].tolist() == pytest.approx(theirs["losses"].tolist(), rel=2e-3)
@@ -43,10 +56,9 @@ def assert_close_runs(work_dir, oracle):
 
 
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
-def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, tmp_path):
-    one, two = tmp_path / "one", tmp_path / "two"
-    expected = train(one, split(1))
-    output = torchrun(two, 2, split(2, use_fsdp=use_fsdp))
+def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, one, tmp_path):
+    two, expected = tmp_path / "two", summary(one)
+    output = torchrun(two, 2, uncompiled(2, use_fsdp=use_fsdp))
 
     assert_close_runs(two, one)
     assert logged(two, "grad_norm") == pytest.approx(logged(one, "grad_norm"), rel=0.01)
@@ -56,14 +68,13 @@ def test_two_processes_train_as_one_and_hand_over_to_one(use_fsdp, tmp_path):
     assert output.count("[9/9]") == output.count("Results are in") == 1
     assert len(list(two.rglob("*.log"))) == len(list(two.rglob("events.out.*"))) == 1
 
-    train(fork(two, 3, tmp_path / "alone"), split(1), "--resume")
+    train(fork(two, 3, tmp_path / "alone"), uncompiled(1), "--resume")
     assert_close_runs(tmp_path / "alone", one)
 
 
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
-def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
-    one, three, options = tmp_path / "one", tmp_path / "three", split(3, use_fsdp=use_fsdp)
-    train(one, split(1))
+def test_three_processes_take_over_and_resume_exactly(use_fsdp, one, tmp_path):
+    three, options = tmp_path / "three", uncompiled(3, use_fsdp=use_fsdp)
     torchrun(fork(one, 3, three), 3, options, "--resume")
     assert_close_runs(three, one)
 
@@ -81,21 +92,22 @@ def test_three_processes_take_over_and_resume_exactly(use_fsdp, tmp_path):
     ],
 )
 def test_two_processes_resume_exactly_in_half_precision(name, options, tmp_path):
-    cfg, options = f"digits/{name}.py", split(2, **options, **{"model.dropout": 0.1})
+    settings = uncompiled if name.endswith("8bit") else split
+    cfg, options = f"digits/{name}.py", settings(2, **options, **{"model.dropout": 0.1})
     torchrun(tmp_path / "whole", 2, options, cfg=cfg)
     torchrun(fork(tmp_path / "whole", 3, tmp_path / "resumed"), 2, options, "--resume", cfg=cfg)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 9)
 
 
 def test_stepping_in_backward_under_fsdp_has_a_plain_steps_bits(tmp_path):
-    options = split(2, use_fsdp=True, gradient_clip=None)
+    options = uncompiled(2, use_fsdp=True, gradient_clip=None)
     torchrun(tmp_path / "plain", 2, options)
     torchrun(tmp_path / "in backward", 2, {**options, "step_in_backward": True})
     assert_same_run(tmp_path / "plain", tmp_path / "in backward", 9)
 
 
 def test_divergence_stops_every_process(tmp_path):
-    options = split(2, use_fsdp=True, **{"optimizer.lr": 1e30})
+    options = uncompiled(2, use_fsdp=True, **{"optimizer.lr": 1e30})
     result = launch(tmp_path, options, processes=2, cfg="digits/sana_lion.py")
     assert result.returncode != 0 and "error: Stopped at step 9" in result.stdout
 

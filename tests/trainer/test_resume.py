@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import training
 from support.training import (
-    SHORT,
     assert_same_run,
     checkpoint,
     exported,
@@ -21,6 +21,11 @@ from support.training import (
     train_to_share,
 )
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
+SHORT = {**training.SHORT, "model.num_layers": 1}
+IN_ANY_PROCESS = {**SHORT, "optimizer.backend": "reference"}  # which no fixture has to reach
+SLOW = pytest.mark.slow
 DATA = Path(__file__).parents[1] / "data"
 # Imported through custom_imports: kills the process, with no chance to clean up, inside a call.
 KILLER = """
@@ -44,7 +49,7 @@ def dying(*args, **kwargs):
 
 @pytest.fixture(scope="module")
 def whole_run(tmp_path_factory):
-    train_to_share(work_dir := tmp_path_factory.mktemp("whole"), SHORT)
+    train_to_share(work_dir := tmp_path_factory.mktemp("whole"), IN_ANY_PROCESS)
     return work_dir
 
 
@@ -57,9 +62,9 @@ def finished(whole_run, tmp_path):
     ("cfg", "options"),
     [
         ("sana_came8bit", {"num_workers": 1}),
-        ("sana_came8bit", {"weight_dtype": "bf16", "mixed_precision": "bf16"}),
-        ("pixart_came", {"mixed_precision": "fp16", "grad_checkpointing": True}),
-        ("sana_dowg8bit", {"weight_dtype": "bf16"}),
+        pytest.param("sana_came8bit", {"weight_dtype": "bf16", "mixed_precision": "bf16"}, marks=SLOW),
+        pytest.param("pixart_came", {"mixed_precision": "fp16", "grad_checkpointing": True}, marks=SLOW),
+        pytest.param("sana_dowg8bit", {"weight_dtype": "bf16"}, marks=SLOW),
         ("sana_adamw", {"ema_rate": None, "optimizer.constructor": "ParamwiseConstructor"}),
     ],
 )
@@ -74,6 +79,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(cfg, options, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 6)
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("module", "function", "call", "left"),
     [
@@ -85,7 +91,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(cfg, options, tmp_path):
 )
 def test_sigkill_loses_nothing(module, function, call, left, finished, tmp_path, monkeypatch):
     (tmp_path / "killer.py").write_text(KILLER.format(module=module, function=function, call=call))
-    options, work_dir = {**SHORT, "max_keep_ckpts": 1}, tmp_path / "killed"
+    options, work_dir = {**IN_ANY_PROCESS, "max_keep_ckpts": 1}, tmp_path / "killed"
     monkeypatch.syspath_prepend(tmp_path)
     killed = launch(work_dir, {**options, "custom_imports.imports": ["killer"]})
     assert killed.returncode == -signal.SIGKILL, killed.stdout

@@ -9,16 +9,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mmopt_plugin.trainer.data.batches import UpdateBatches
 
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
 PLAIN = {**SHORT, "gradient_accumulation_steps": 1, "gradient_clip": None}
 IN_BACKWARD = {**PLAIN, "step_in_backward": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "more",
-    [
-        {"gradient_accumulation_steps": 2},
-        pytest.param({"weight_dtype": "bf16", "grad_checkpointing": True}, marks=pytest.mark.slow),
-    ],
+    "more", [{"gradient_accumulation_steps": 2}, {"weight_dtype": "bf16", "grad_checkpointing": True}]
 )
 def test_it_is_the_same_run_and_resumes_exactly(more, tmp_path):
     held = []
@@ -40,6 +39,7 @@ def test_it_clips_logs_the_true_norm_and_resumes_exactly(tmp_path):
     options = {**IN_BACKWARD, "gradient_accumulation_steps": 2, "gradient_clip": 0.01, "auto_lr": None}
     options |= {"optimizer": dict(_delete_=True, type="PytorchLARS", lr=1.0, max_unorm=0.0)}
     options |= {"lr_schedule": "constant", "lr_schedule_args": None, "save_model_steps": 1}
+    options["model.num_layers"] = 1
     train(whole := tmp_path / "whole", options)
     train(tmp_path / "plain", {**options, "step_in_backward": False, "max_steps": 1})
     assert logged(whole, "grad_norm")[0] == pytest.approx(logged(tmp_path / "plain", "grad_norm")[0])
@@ -60,7 +60,9 @@ def test_a_bad_batch_costs_one_update(tmp_path, monkeypatch):
         return batches
 
     monkeypatch.setattr(UpdateBatches, "__getitem__", with_a_bad_batch)
-    assert train(tmp_path, {**IN_BACKWARD, "save_model_steps": 2})["skipped_steps"] == 1
+    assert (
+        train(tmp_path, {**IN_BACKWARD, "model.num_layers": 1, "save_model_steps": 2})["skipped_steps"] == 1
+    )
     assert checkpoint(tmp_path, 6)["losses"].isfinite().tolist() == [True, True, False, True, True, True]
 
 

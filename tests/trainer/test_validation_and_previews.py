@@ -13,17 +13,21 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, VISBACKENDS
 from mmengine.visualization import BaseVisBackend
 from PIL import Image
+from support import training
 from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
 from support.recipes import PIPELINES, RECIPES, quick, task_of
-from support.training import SHORT, arguments, assert_same_run, checkpoint, logged, refusal, train
+from support.training import arguments, assert_same_run, checkpoint, logged, refusal, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.data.batches import validation_batch
 
-TINY = {"model.num_layers": 1, "gradient_accumulation_steps": 1}
+pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
+
+SHORT = {**training.SHORT, "model.num_layers": 1, "gradient_accumulation_steps": 1}
 
 
+@pytest.mark.slow
 def test_watching_changes_no_bit_of_the_training(pipelines, photos, tmp_path, capsys):
     (held_out := tmp_path / "held out").mkdir()
     Image.open(photos / "camera.png").rotate(90).save(held_out / "a.png")
@@ -92,10 +96,10 @@ def test_custom_hooks_run_and_keep_their_state(tmp_path, capsys):
         assert word in refusal(capsys, tmp_path / "bad", {**SHORT, "custom_hooks": [hook]})
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_the_run_at_one_step_however_it_is_resumed(tmp_path):
     hook = dict(type="EarlyStoppingHook", monitor="validation_loss", rule="less", min_delta=10, patience=2)
     options = {**SHORT, "custom_hooks": [hook], "data.validation_share": 0.002, "eval_steps": 2}
-    options |= TINY
     result = train(whole := tmp_path / "whole", options)
     assert result["steps"] == 4 and train(whole, options, "--resume") == result
     for step in (2, 4):  # the signal comes ahead of the held-out loss
@@ -116,16 +120,10 @@ def test_a_signal_saves_before_any_picture_is_drawn(when, tmp_path):
 
     hooks = [mishap(2, "SIGTERM")] if when == "in the step" else []
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        assert (
-            main(
-                arguments(
-                    tmp_path / "cut", {**SHORT, **TINY, "eval_sampling_steps": 2, "custom_hooks": hooks}
-                )
-            )
-            == 143
-        )
+        options = {**SHORT, "eval_sampling_steps": 2, "custom_hooks": hooks}
+        assert main(arguments(tmp_path / "cut", options)) == 143
     assert len(passes) == (when == "while drawing") and not (tmp_path / "cut/samples").exists()
-    train(tmp_path / "plain", {**SHORT, **TINY, "save_model_steps": 2})
+    train(tmp_path / "plain", {**SHORT, "save_model_steps": 2})
     for key in ("state_dict", "ema_state_dict"):
         ours, plain = (checkpoint(tmp_path / name, 2)[key] for name in ("cut", "plain"))
         torch.testing.assert_close(ours, plain, rtol=0, atol=0)
@@ -193,6 +191,7 @@ def test_the_log_says_what_ends_the_run(tmp_path, capsys):
     assert "up to step 2, where num_epochs=1 ends the run" in output and "set num_epochs=None" in output
 
 
+@pytest.mark.slow
 def test_the_encoders_are_gone_whenever_the_transformer_trains(pipelines, photos, tmp_path):
     encoders, alive = weakref.WeakSet(), []
 
