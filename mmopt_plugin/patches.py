@@ -12,7 +12,7 @@ The optimizers:
   torch's takes half a minute for 10,000 groups.
 - ``state_dict`` and ``load_state_dict`` of an optimizer that runs no hooks, such as bitsandbytes', in
   ``building/named_state.py``. State is loaded by its weights' names, and Sana's group names must survive.
-- DDP's ``find_unused_parameters``, in ``building/freezing.py``, when ``custom_keys`` freezes its weights.
+- DDP's reducer, in ``building/ddp.py``. It is rebuilt when weights are frozen or unfrozen after the wrapping.
 
 In a Runner:
 

@@ -72,7 +72,7 @@ def freeze_custom_keys(model: nn.Module, optimizer_cfg: Any) -> None:
         if each.settings.get("requires_grad") and not each.parameter.requires_grad:
             where = f"paramwise_cfg.{each.reasons['requires_grad']}.requires_grad"
             raise ConfigError(f"{where} cannot train {each.name}, which lora or freeze has frozen.")
-    freeze_as_asked(assignments, model)
+    freeze_as_asked(assignments)
 
 
 def describe_built(optimizer: Optimizer, model: nn.Module, constructor_name: str) -> str:

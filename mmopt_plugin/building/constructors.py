@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mmopt_plugin.building import freezing
+from mmopt_plugin.building import ddp, freezing
 from mmopt_plugin.building.groups import ParamSettings, describe, log_groups, merged_groups, one_group_each
 from mmopt_plugin.building.named_state import NamedState
 from mmopt_plugin.building.optim_wrappers import (
@@ -150,8 +150,12 @@ class Recipe:
         if isinstance(cls, type) and issubclass(cls, FusedOptimizer):
             own_table = cls._see_model(model, {each.parameter: each.settings for each in assignments})
         optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
-        if self._freezes:
-            freezing.freeze_as_asked(assignments, model if within is None else within)
+        within = model if within is None else within
+        if lists_frozen:  # otherwise the trainer has fixed which weights train
+            frozen = [e for e in assignments if not e.parameter.requires_grad or freezing.is_asked_for(e)]
+            ddp.watch(model, within, [each.parameter for each in frozen])
+        if self._freezes and freezing.freeze_as_asked(assignments):
+            ddp.update_now(within)
 
         unread = self._unread_fields(assignments)
         warn_of_unread(unread, self.spec.without_zero().name)

@@ -8,9 +8,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
@@ -33,30 +30,14 @@ def is_frozen_by_the_model(assignment: ParamSettings) -> bool:
     return not parameter.requires_grad and not (is_asked_for(assignment) and parameter in _frozen_here)
 
 
-def freeze_as_asked(assignments: list[ParamSettings], model: nn.Module) -> None:
-    """Apply ``requires_grad=False``, which no optimizer reads in a group. ``model`` includes its wrappers."""
-    asked = {each.parameter for each in assignments if is_asked_for(each) and each.parameter.requires_grad}
-    for module in model.modules() if asked else ():
-        is_ddp = isinstance(module, DistributedDataParallel) and hasattr(module, "reducer")
-        if is_ddp and not asked.isdisjoint(module.parameters()):
-            _allow_missing_gradients(module)
+def freeze_as_asked(assignments: list[ParamSettings]) -> bool:
+    """Apply ``requires_grad=False``, which no optimizer reads in a group, and tell whether that froze any."""
+    asked = [each.parameter for each in assignments if is_asked_for(each) and each.parameter.requires_grad]
     for parameter in asked:
         parameter.requires_grad_(False)
         parameter.grad = None
         _frozen_here[parameter] = True
-
-
-def _allow_missing_gradients(ddp: Any) -> None:
-    """Have DDP go on without the gradients of weights that are frozen after it has wrapped them."""
-    if ddp.find_unused_parameters or ddp.static_graph:
-        return
-    if ddp._comm_hooks or ddp.process_group is not dist.group.WORLD:
-        raise ConfigError(
-            "paramwise_cfg.custom_keys freezes weights whose gradients DDP waits for. Build the optimizer "
-            "before you wrap the model, or give DDP find_unused_parameters=True."
-        )
-    ddp.__setstate__({**ddp.__getstate__(), "find_unused_parameters": True})  # as unpickling does
-    log.logger.info("DDP now has find_unused_parameters=True, since custom_keys freezes some of its weights.")
+    return bool(asked)
 
 
 class FrozenWeights:

@@ -8,8 +8,9 @@ from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.optim import ExponentialLR, OptimWrapper, build_optim_wrapper
 from mmengine.runner import Runner
-from support import toy
+from support import toy, unfreezing_ranks
 from support.one_process import group_of_one
+from support.processes import Ranks
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
@@ -90,6 +91,11 @@ def test_a_later_optimizer_trains_what_custom_keys_froze_in_a_process_group(wrap
         train(trained.requires_grad_(), torch.optim.SGD(model.parameters(), lr=0.1))
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert not earlier.state
+
+
+def test_ddp_follows_what_is_frozen_on_two_ranks():
+    with Ranks(2) as ranks:
+        assert ranks.run(unfreezing_ranks.check_all) == [None, None]
 
 
 SLOW_BACKBONE = dict(custom_keys={"backbone": dict(lr_mult=0.1)})
