@@ -23,6 +23,7 @@ from mmopt_plugin.building.optim_wrappers import (
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
+from mmopt_plugin.building.scaling import finds_own_lr
 from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
@@ -182,7 +183,9 @@ class Recipe:
         elif self.spec.without_zero() is not self.spec or self.spec.cls is torch.optim.LBFGS:
             refusal = f"{self.spec.name} takes no further weights. Start with paramwise_cfg.keep_frozen=True"
         # A Runner's hooks may unfreeze weights, and its schedulers must know their groups from the start.
-        merged = merged_groups(members, later=frozen if in_runner and not refusal else [])
+        # But Prodigy and its kind refuse a group of another lr, even an empty one.
+        makes_room = in_runner and not refusal and not finds_own_lr(self.spec.without_zero().cls)
+        merged = merged_groups(members, later=frozen if makes_room else [])
         self.spec.explain_name()
         optimizer = self.spec.build(list(merged.values()) if self.merges_groups else one_group_each(members))
         numbers = {key: number for number, key in enumerate(merged)}

@@ -183,6 +183,15 @@ def test_a_runners_checkpoint_without_a_group_for_frozen_weights_gives_them_the_
     assert [group["lr"] for group in wrapper.optimizer.param_groups] == pytest.approx([0.05, 0.005])
 
 
+def test_prodigy_gets_no_empty_group_of_another_lr():
+    model = toy.ToyRegressor()
+    model.backbone.requires_grad_(False)
+    prodigy = dict(type=pytest.importorskip("prodigyopt").Prodigy, lr=1.0)
+    cfg = dict(optimizer=prodigy, constructor="ParamwiseConstructor", paramwise_cfg=SLOW_BACKBONE)
+    train(model, build_optim_wrapper(model, cfg).optimizer)
+    assert not torch.equal(model.head.weight, toy.ToyRegressor().head.weight)
+
+
 @pytest.mark.parametrize("obstacle", ["scheduler", "ZeroRedundancyOptimizer"])
 def test_unfreezing_is_refused_where_the_weights_cannot_join(obstacle):
     model = toy.ToyRegressor()
