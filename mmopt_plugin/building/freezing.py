@@ -62,7 +62,7 @@ class FrozenWeights:
         self._lock = threading.Lock()  # autograd runs the hooks of each device on a thread of its own
         optimizer.register_step_pre_hook(self._add_unfrozen)
         # At the first gradient, so that clipping and a loss scaler find the weight in its group.
-        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._add_unfrozen))
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._add_if_there_is_room))
         self._hooks: dict[str, RemovableHandle] = {}
         for each in () if refusal else frozen:
             if (weight := each.parameter).is_floating_point() and not weight.is_inference():
@@ -76,7 +76,11 @@ class FrozenWeights:
         named = [self._waiting[name] for name in names if name in self._waiting]
         held = {parameter for group in groups for parameter in group["params"]}
         if new := [each for each in named if each.parameter not in held]:
-            self._check_room(new)
+            if refusal := self._refusal_of(new):
+                raise ConfigError(
+                    f"{first_few([each.name for each in new])} were frozen when the optimizer was built, and "
+                    f"cannot train now: {refusal}."
+                )
             log.logger.info(f"The optimizer now holds {first_few([each.name for each in new])} too.")
         for each in new:
             number = self._numbers.setdefault(settings_key(each.settings), len(groups))
@@ -94,18 +98,21 @@ class FrozenWeights:
             if names := [name for name, each in self._waiting.items() if each.parameter.requires_grad]:
                 self.add(names)
 
-    def _check_room(self, new: list[ParamSettings]) -> None:
-        refusal, has_scheduler = self._refusal, "initial_lr" in self._optimizer.param_groups[0]
-        if not refusal and has_scheduler and any(settings_key(e.settings) not in self._numbers for e in new):
-            refusal = (
-                "their settings need a new parameter group, which the lr scheduler does not know. Start "
-                "the run with paramwise_cfg.keep_frozen=True"
-            )
-        if refusal:
-            raise ConfigError(
-                f"{first_few([each.name for each in new])} were frozen when the optimizer was built, and "
-                f"cannot train now: {refusal}."
-            )
+    def _add_if_there_is_room(self) -> None:
+        """Add unfrozen weights. Only a step refuses them, as the gradient may be for another optimizer."""
+        try:
+            self._add_unfrozen()
+        except ConfigError:
+            _remove_hooks(self._hooks)  # or each gradient of each later pass would try again
+
+    def _refusal_of(self, new: list[ParamSettings]) -> str | None:
+        has_scheduler = "initial_lr" in self._optimizer.param_groups[0]
+        if self._refusal or not has_scheduler or all(settings_key(e.settings) in self._numbers for e in new):
+            return self._refusal
+        return (
+            "their settings need a new parameter group, which the lr scheduler does not know. Start the run "
+            "with paramwise_cfg.keep_frozen=True"
+        )
 
 
 def _call_if_alive(method: weakref.WeakMethod[Any], *_: Any) -> None:

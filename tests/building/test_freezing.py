@@ -192,6 +192,17 @@ def test_prodigy_gets_no_empty_group_of_another_lr():
     assert not torch.equal(model.head.weight, toy.ToyRegressor().head.weight)
 
 
+def test_an_idle_optimizer_with_a_scheduler_lets_the_next_one_train():
+    model, expected = toy.ToyRegressor(), toy.ToyRegressor()
+    model.backbone.requires_grad_(False)
+    cfg = dict(type="SGD", lr=0.1, constructor="ParamwiseConstructor", paramwise_cfg=SLOW_BACKBONE)
+    idle = torch.optim.lr_scheduler.StepLR(build_optimizer(model, cfg), 5)
+    for each in (model.requires_grad_(), expected):
+        train(each, build_optimizer(each, cfg))
+    toy.assert_same_weights(model, expected)
+    assert len(idle.optimizer.param_groups) == 1
+
+
 @pytest.mark.parametrize("obstacle", ["scheduler", "ZeroRedundancyOptimizer"])
 def test_unfreezing_is_refused_where_the_weights_cannot_join(obstacle):
     model = toy.ToyRegressor()
