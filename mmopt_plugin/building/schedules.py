@@ -128,6 +128,9 @@ def _count_steps(loader: Sized, epochs: int, accumulation: int) -> int:
     processes = state.AcceleratorState().num_processes
     if getattr(loader, "_is_accelerate_prepared", False):
         batches = len(loader)
+        parts = (loader, *(getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")))
+        if any(getattr(part, "split_batches", False) for part in parts):
+            processes = 1  # they share each batch, and accelerate then steps once
     elif processes > 1 and _samples_one_share(loader, processes):
         return processes * math.ceil(len(loader) * epochs / accumulation)
     else:

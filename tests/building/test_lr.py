@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmengine import Config
+from support.accelerate_ranks import lrs_with_split_batches
+from support.processes import Ranks
 from torch.utils.data import DataLoader
 
 from mmopt_plugin import auto_scale_lr, build_lr_scheduler
@@ -129,6 +131,11 @@ def test_a_cosine_spans_the_updates_that_accelerate_makes(wrap):
         accelerator.state._reset_state(reset_partial_state=True)
         accelerator.gradient_state._reset_state()
     assert lrs == pytest.approx([(1 + math.cos(math.pi * step / 6)) / 2 for step in range(1, 7)])
+
+
+def test_a_cosine_ends_with_the_run_where_two_processes_split_each_batch():
+    with Ranks(2) as ranks:
+        assert ranks.run(lrs_with_split_batches) == [pytest.approx([0.5, 0])] * 2
 
 
 def test_a_run_that_began_on_pixarts_curve_decays_from_where_it_is():
