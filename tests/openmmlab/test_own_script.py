@@ -3,6 +3,8 @@
 import pytest
 import torch
 from mmengine import Config
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS, MODELS
 from mmengine.runner import FlexibleRunner
 from schedulefree import AdamWScheduleFree
 from support import toy
@@ -185,6 +187,28 @@ def test_a_resume_goes_on_within_its_epoch_and_its_accumulation(tmp_path, hooks,
         resumed = train(tmp_path / "resumed", SAFE, start=tmp_path / f"iter_{start}.pth", **options)
         assert resumed.record.losses == whole.record.losses[start:]
         toy.assert_same_weights(resumed.model, whole.model)
+
+
+@HOOKS.register_module(force=True)
+class Unfreezing(Hook):
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        runner.model.backbone.requires_grad_(runner.iter >= 3)
+
+
+@MODELS.register_module(force=True)
+class FrozenBackbone(toy.ToyRegressor):
+    def __init__(self):
+        super().__init__()
+        self.backbone.requires_grad_(False)
+
+
+def test_a_resume_keeps_the_accumulated_gradients_of_weights_that_a_hook_unfreezes(tmp_path):
+    hooks, optim_wrapper = (SAFE, dict(type="Unfreezing")), toy.wrapper(accumulative_counts=3)
+    options = dict(model=dict(type="FrozenBackbone"), optim_wrapper=optim_wrapper, epochs=2)
+    whole = train(tmp_path, *hooks, default_hooks=every(5), **options)
+    resumed = train(tmp_path / "resumed", *hooks, start=tmp_path / "iter_5.pth", **options)
+    assert not whole.model.backbone[0].weight.equal(FrozenBackbone().backbone[0].weight)
+    toy.assert_same_weights(resumed.model, whole.model)
 
 
 def test_a_schedule_free_optimizer_saves_and_leaves_the_weights_to_evaluate(tmp_path):

@@ -46,7 +46,7 @@ def restore_accumulated(runner: Any, accumulated: Mapping[str, Any]) -> None:
         if name in accumulated and accumulated[name]["progress"] == _progress(wrapper):
             gradients = accumulated[name]["gradients"]
             for key, weight in _named_weights(runner, wrapper).items():
-                if key in gradients and weight.requires_grad:
+                if key in gradients:  # also of a frozen weight, which a hook may be about to unfreeze
                     gradient = gradients[key].to(weight)
                     weight.grad = gradient if gradient.is_sparse else torch.empty_like(weight).copy_(gradient)
 
