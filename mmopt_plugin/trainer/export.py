@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -26,7 +25,8 @@ from mmopt_plugin.trainer.models.transformers import (
     is_sana,
 )
 from mmopt_plugin.trainer.tasks.choice import build_task
-from mmopt_plugin.trainer.tasks.history import trained_settings, write_history
+from mmopt_plugin.trainer.tasks.history import HISTORY, history_record, trained_settings
+from mmopt_plugin.trainer.tasks.starting_point import RECORD, saved_setting
 from mmopt_plugin.trainer.tasks.task import Task
 
 
@@ -58,7 +58,7 @@ def export_checkpoint(config: TrainConfig, which: str, export_format: str | None
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / "model.pth") as file:
             torch.save({"state_dict": weights}, file)
-        write_history(checkpoint, folder)
+        write_json(history_record(checkpoint), folder / HISTORY)
         if shift := trained_settings(checkpoint)["flow_shift"]:
             log.logger.warning(f"A .pth holds no shift. Set scheduler.flow_shift={shift} in Sana's config.")
         return folder / "model.pth"
@@ -73,22 +73,28 @@ def export_weights(task: Task, checkpoint: Checkpoint, folder: Path, *, merged: 
             for_peft = not is_sana(_trained_architecture(task, checkpoint))
         with staged(folder / "lora") as partial:
             save_adapters(final_weights(checkpoint), checkpoint["lora"], partial, for_peft=for_peft)
-            write_history(checkpoint, partial)
+            write_json(history_record(checkpoint), partial / HISTORY)
     else:
         transformer = _whole_transformer(task, checkpoint)
         with staged(folder / "transformer") as partial:
             transformer.save_pretrained(partial)
-            write_history(checkpoint, partial)
+            write_json(history_record(checkpoint), partial / HISTORY)
             written = {path.name for path in partial.iterdir()}
         for path in (folder / "transformer").glob("diffusion_pytorch_model*"):
             is_ours = re.fullmatch(r"\w+(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name)
             if is_ours and path.name not in written:  # an earlier export in another number of shards
                 path.unlink()
-    task.write_origin(folder, checkpoint.get("base_digest"))
+    if origin := task.origin():
+        digest = checkpoint.get("base_digest")
+        write_json(origin | {"base_digest": digest} if digest else origin, folder / RECORD)
     if scheduler := _trained_scheduler(task, checkpoint):
-        (folder / "scheduler").mkdir(exist_ok=True)
-        with atomic_write(folder / "scheduler/scheduler_config.json") as file:
-            file.write(f"{json.dumps(scheduler, indent=2)}\n".encode())
+        write_json(scheduler, folder / "scheduler/scheduler_config.json")
+
+
+def write_json(content: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def _trained_scheduler(task: Task, checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -105,7 +111,7 @@ def _trained_scheduler(task: Task, checkpoint: Checkpoint) -> dict[str, Any] | N
 
 
 def _whole_transformer(task: Task, checkpoint: Checkpoint) -> Transformer:
-    """A LoRA is merged in fp32, since bf16 would round much of it away."""
+    """Build the trained transformer. A LoRA is merged in fp32, since bf16 would round much of it away."""
     weights = final_weights(checkpoint)
     if "lora" in checkpoint:
         base = task.base_transformer()
@@ -127,9 +133,9 @@ def _trained_architecture(task: Task, checkpoint: Checkpoint) -> Transformer:
     # A checkpoint of an earlier release. It has trained what load_from holds, or else its own `model`.
     if architecture := task.pretrained_architecture():
         return from_architecture(architecture)
-    model = re.sub(r"<class ('[\w.]+')>", r"\1", checkpoint["meta"]["settings"]["model"])
-    try:
-        return build_transformer(ast.literal_eval(model))
-    except (SyntaxError, ValueError):  # it holds objects, and only the config has those
-        log.logger.warning("The export takes model from the config. The run trained with %s.", model)
-        return task.blank_transformer()
+    settings = checkpoint["meta"]["settings"]
+    if model := saved_setting(settings, "model"):
+        return build_transformer(model)
+    # It holds objects, and only the config has those.
+    log.logger.warning("The export takes model from the config. The run trained with %s.", settings["model"])
+    return task.blank_transformer()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -26,6 +25,7 @@ _ITERATION_SHARE = 0.25  # of the model's work, above which Muon's own is worth 
 
 
 def dry_run(config: TrainConfig, device_memory: int | None = None, processes: int = 1) -> None:
+    """Check the config and print the run's plan, without reading data or weights."""
     task, optimization = build_task(config), Optimization(config, processes)
     build_custom_hooks(config)
     visualizer_settings(config)
@@ -46,7 +46,7 @@ def describe_plan(
     optimizer: torch.optim.Optimizer,
     capacity: int | None = None,
 ) -> list[str]:
-    """For a card of ``capacity`` bytes, or else this process's own."""
+    """Describe the batch, the lr and the memory, for a card of ``capacity`` bytes or else this process's."""
     config, world_size, lr = optimization.config, optimization.world_size, optimizer.defaults["lr"]
     scaling = "no auto_lr"
     if config.auto_lr is not None and finds_own_lr(type(optimizer)):
@@ -56,9 +56,9 @@ def describe_plan(
         scaling = f"{lr / optimization.lr_scale:.6g} x {optimization.lr_scale:.6g} from auto_lr({rule})"
     if capacity is None and local_device().type == "cuda":
         capacity = torch.cuda.get_device_properties(local_device()).total_memory
-    footprint = Footprint.of(transformer, task.sizes(transformer), state_bytes(optimizer), config, world_size)
     shards = world_size if config.use_fsdp else 1
-    footprint = dataclasses.replace(footprint, temporaries=iteration_bytes(optimizer, local_device(), shards))
+    sizes, temporaries = task.sizes(transformer), iteration_bytes(optimizer, local_device(), shards)
+    footprint = Footprint(transformer, sizes, state_bytes(optimizer), config, world_size, temporaries)
     return [
         f"Effective batch size: {optimization.batch_size} = {config.train_batch_size} per process x "
         f"{world_size} process(es) x {config.gradient_accumulation_steps} accumulation step(s)",
@@ -70,7 +70,10 @@ def describe_plan(
 
 
 def _on_small_batches(footprint: Footprint, operations: float) -> Iterator[str]:
-    """``operations`` are those of Muon's iteration on each process, which no batch size changes."""
+    """Remark on a batch so small that Muon's Newton-Schulz iteration is much of the work.
+
+    ``operations`` are those of Muon's iteration on each process, which no batch size changes.
+    """
     config = footprint.config
     per_sample = 6 * (footprint.trained + footprint.frozen) * footprint.image_tokens
     samples = config.train_batch_size * config.gradient_accumulation_steps

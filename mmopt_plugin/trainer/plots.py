@@ -18,7 +18,7 @@ _WIDTH_INCHES = 10
 
 
 def running_mean(values: Sequence[float], window: int) -> np.ndarray:
-    """The mean of the finite values around each one, in a window that narrows at the start."""
+    """Average the finite values around each one, in a window that narrows at the start."""
     finite, index = np.isfinite(values), np.arange(len(values))
     reach = np.minimum(index, window // 2)
     first, end = index - reach, np.minimum(index + reach + 1, len(values))
@@ -34,7 +34,10 @@ def draw_losses(
     held_out: Mapping[int, float],
     curves: Mapping[int, Sequence[float]],
 ) -> None:
-    """``curves`` has, for the step of each log line, a value for each of ``CURVES``."""
+    """Plot the losses, and the other curves below them.
+
+    ``curves`` has, for the step of each log line, a value for each of ``CURVES``.
+    """
     figure = Figure(figsize=(7, 8), layout="constrained")
     axes, *below = figure.subplots(1 + len(CURVES), sharex=True, height_ratios=[3] + [1] * len(CURVES))
     steps = range(1, len(losses) + 1)

@@ -26,6 +26,8 @@ from mmopt_plugin.trainer.tasks.task import Samples, Task
 
 
 class PreviewHook(Hook):
+    """Draws samples every ``interval`` steps."""
+
     priority = "LOWEST"  # after the checkpoint
 
     def __init__(self, state: TrainingState, task: Task, interval: int, stop: StopRequest) -> None:
@@ -46,7 +48,10 @@ class PreviewHook(Hook):
         torch.cuda.empty_cache()
 
     def _draw(self, runner: Runner, warning: str) -> None:
-        """A signal ends it at the next layer: the checkpoint may have only seconds before a kill."""
+        """Draw and write the samples.
+
+        A signal ends it at the next layer: the checkpoint may have only seconds before a kill.
+        """
 
         def give_up_alone(*_: Any) -> None:
             if self.stop.has_signal:
@@ -68,11 +73,11 @@ class PreviewHook(Hook):
 
 
 class _CutShort(BaseException):
-    """No ``Exception``, which a pipeline might catch."""
+    """Ends a preview for a signal. It is no ``Exception``, which a pipeline might catch."""
 
 
 def denoise(state: TrainingState, task: Task, warning: str) -> torch.Tensor | None:
-    """Every process calls this together, and the first gets the samples' latents, if there is room."""
+    """Return the samples' latents on the first process, if there is room. All call this together."""
     latents = None
     # No process can run a sharded model alone, nor give up alone without leaving the others waiting.
     if (is_sharded := state.config.use_fsdp) or is_main_process():
@@ -83,6 +88,7 @@ def denoise(state: TrainingState, task: Task, warning: str) -> torch.Tensor | No
 
 @contextlib.contextmanager
 def skipped_without_room(warning: str) -> Iterator[None]:
+    """Turn a lack of memory into this warning."""
     try:
         yield
     except Exception as error:

@@ -11,8 +11,7 @@ from mmengine.logging import MMLogger
 from torch import Tensor
 
 from mmopt_plugin.errors import printable
-from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
-from mmopt_plugin.trainer.export import export_weights
+from mmopt_plugin.trainer.export import export_weights, write_json
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.plots import draw_losses, draw_samples
 from mmopt_plugin.trainer.previews import skipped_without_room
@@ -24,14 +23,16 @@ NO_SAMPLES = "There is no room on the GPU or the host to draw samples.png. The o
 def write_results(
     task: Task, work_dir: Path, summary: dict[str, Any], held_out: dict[int, float]
 ) -> dict[str, Any]:
-    """All but the samples, from the last checkpoint, which is whole even where the processes held shards."""
+    """Write the weights, ``loss.png`` and the summary.
+
+    They come from the last checkpoint, which is whole even where the processes held shards.
+    """
     checkpoint = read_checkpoint(list_checkpoints(work_dir)[0])
     export_weights(task, checkpoint, work_dir)
     losses = checkpoint["losses"][checkpoint["losses"].isfinite()].tolist()
     window = min(max(len(losses) // 10, 1), 100)
-    draw_losses(
-        checkpoint["losses"].tolist(), window, work_dir / "loss.png", held_out, checkpoint.get("curves", {})
-    )
+    curves = checkpoint.get("curves", {})
+    draw_losses(checkpoint["losses"].tolist(), window, work_dir / "loss.png", held_out, curves)
     summary = {
         "steps": checkpoint["meta"]["iter"],
         "skipped_steps": checkpoint["skipped_steps"],
@@ -40,25 +41,20 @@ def write_results(
         **_validation_summary(held_out),
         **summary,
     }
-    _write_summary(summary, work_dir)
+    write_json(summary, work_dir / "summary.json")
     return summary
 
 
 def add_samples(task: Task, latents: Tensor | None, work_dir: Path, summary: dict[str, Any]) -> None:
-    """Last of all, so that no failure here costs another result."""
+    """Draw ``samples.png`` and log the summary. This comes last, so that a failure costs no other result."""
     if latents is not None:
         with skipped_without_room(NO_SAMPLES):
             samples = task.decode(latents)
             draw_samples(samples, work_dir / "samples.png")
-            _write_summary(summary := {**summary, **samples.metrics}, work_dir)
+            write_json(summary := summary | samples.metrics, work_dir / "summary.json")
     MMLogger.get_current_instance().info(
         f"Results are in {printable(work_dir)}:\n{json.dumps(summary, indent=2)}"
     )
-
-
-def _write_summary(summary: dict[str, Any], work_dir: Path) -> None:
-    with atomic_write(work_dir / "summary.json") as file:
-        file.write(f"{json.dumps(summary, indent=2)}\n".encode())
 
 
 def _validation_summary(losses: dict[int, float]) -> dict[str, Any]:

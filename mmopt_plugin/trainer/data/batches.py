@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,38 +28,45 @@ _ORDER, _NOISE, _VARIATION, _VALIDATION = range(4)  # independent random streams
 _VALIDATION_LEVELS = 4
 
 
-class Examples(Protocol):
-    """Latents (channels, height, width), each with its text features (tokens, channels)."""
+@dataclasses.dataclass(eq=False)
+class Examples:
+    """A run's data: latents (channels, height, width), each with its text features (tokens, channels)."""
+
+    latents: Any  # a FeatureCache, or a tensor with a row for each
+    texts: Any
+    keys: Sequence[tuple[Sequence[Any], Sequence[Any]]]  # of each example's latents, and of its captions
+    empty_text: Tensor  # the features of a dropped caption
+    # The examples of an epoch by their size, such as "640x384". One may be listed several times.
+    buckets: Mapping[str, Sequence[int]]
+    held_out_names: Mapping[int, str]  # of the examples that are in no bucket
+    seed_of: Callable[[str], int]
+    split: Split  # what this run and those before it have trained on and held out
 
     @property
-    def empty_text(self) -> Tensor:
-        """The features of a dropped caption."""
-
-    @property
-    def buckets(self) -> Mapping[str, Sequence[int]]:
-        """The examples of an epoch by their size, such as ``"640x384"``. One may be listed several times."""
-
-    @property
-    def held_out(self) -> Sequence[int]:
-        """The examples that are in no bucket."""
-
-    @property
-    def split(self) -> Split:
-        """What this run and those before it have trained on and held out."""
+    def held_out(self) -> list[int]:
+        return list(self.held_out_names)
 
     def noise_seed(self, index: int) -> int:
-        """Of a held-out example. It stays the same when other examples come and go."""
+        """Return a held-out example's seed, which stays the same when other examples come and go."""
+        return self.seed_of(self.held_out_names[index])
 
     def __len__(self) -> int:
-        """How many examples are trained on."""
+        """Count the examples that are trained on."""
+        return len(self.keys) - len(self.held_out_names)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]: ...
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        latent_keys, text_keys = self.keys[index]
+        return self.latents[latent_keys[0]], self.texts[text_keys[0]]
 
     def varied(self, index: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """The example as one epoch sees it: perhaps flipped, or with another of its captions."""
+        """Return the example as one epoch sees it: perhaps flipped, or with another of its captions."""
+        latent_key, text_key = (keys[int(random.random() * len(keys))] for keys in self.keys[index])
+        return self.latents[latent_key], self.texts[text_key]
 
 
 class Batch(NamedTuple):
+    """One micro-batch, with its noise."""
+
     latents: Tensor
     noise: Tensor
     quantiles: Tensor  # uniform in [0, 1); the objective turns each into a noise level
@@ -91,7 +98,7 @@ def effective_batch_size(config: TrainConfig, world_size: int) -> int:
 
 
 def validation_batch(examples: Examples, index: int, seed: int) -> Batch:
-    """One example at evenly spread noise levels, with the same noise whenever it is asked for."""
+    """Return one example at evenly spread noise levels, with the same noise every time."""
     latent, text = examples[index]
     random = np.random.default_rng([seed, _VALIDATION, examples.noise_seed(index)])
     noise = torch.from_numpy(random.standard_normal((_VALIDATION_LEVELS, *latent.shape), dtype=np.float32))
@@ -105,7 +112,7 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 
 class UpdateBatches(Dataset[list[Batch]]):
-    """Item ``i`` holds this process's micro-batches for update ``i``."""
+    """A dataset whose item ``i`` holds this process's micro-batches for update ``i``."""
 
     def __init__(
         self, examples: Examples, config: TrainConfig, start: Progress, rank: int = 0, world_size: int = 1
@@ -141,7 +148,7 @@ class UpdateBatches(Dataset[list[Batch]]):
         return [_stacked(draws[i : i + size]) for i in range(0, len(draws), size)]
 
     def last_step_of_epochs(self) -> int | None:
-        """The step by which every example has been seen ``num_epochs`` times."""
+        """Return the step by which every example has been seen ``num_epochs`` times."""
         if not (epochs := self.config.num_epochs):
             return None
         left = (max(epochs * size - self._read_at_start[name], 0) for name, size in self._sizes.items())
@@ -153,7 +160,10 @@ class UpdateBatches(Dataset[list[Batch]]):
         return Progress(steps, samples, buckets)
 
     def _read_after(self, steps: int) -> dict[str, int]:
-        """Steps are asked for in order, so this goes on from the last one."""
+        """Count the samples read from each bucket after these steps.
+
+        Steps are asked for in order, so this goes on from the last one.
+        """
         done, read = self._cursor if self._cursor[0] <= steps else (self.start.steps, self._read_at_start)
         read = dict(read)
         for _ in range(done, steps):

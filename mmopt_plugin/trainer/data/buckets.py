@@ -13,7 +13,7 @@ _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2, 5 / 2, 3, 4)
 
 
 def bucket_shapes(size: int, multiple: int) -> list[Shape]:
-    """Shapes of about ``size``² pixels, whose sides are multiples of ``multiple``."""
+    """Return shapes of about ``size``² pixels, whose sides are multiples of ``multiple``."""
     wide = {_closest_shape(size, ratio, multiple) for ratio in _RATIOS}
     return sorted(wide | {(width, height) for height, width in wide})
 

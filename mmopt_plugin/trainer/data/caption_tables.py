@@ -38,7 +38,7 @@ class Row:
 
 
 def read_table(path: Path, encoding: str | None = None) -> Iterator[Row]:
-    """One row at a time, since all together take many times the file's size."""
+    """Yield a table's rows one at a time, since all together take many times the file's size."""
     text = read_text(path, limits.TABLE_SIZE, encoding, ENCODING_KEY)
     try:
         yield from _jsonl_rows(text) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text)
@@ -58,7 +58,10 @@ def _find_column(column: str, names: Sequence[str]) -> int | None:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str], int, int]:
-    """The header's line, separator and cells, and the two columns. Titles and ``sep=;`` may precede it."""
+    """Return the header's line, separator and cells, and the two columns.
+
+    Titles and ``sep=;`` may precede it.
+    """
     declared = lines[0][4:5].strip('"') if lines[0].lower().startswith("sep=") else ""
     for index, line in enumerate(lines):
         for separator in declared + _SEPARATORS:
@@ -77,7 +80,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str], int, int]:
 
 
 def _lines_without_padding(text: str, start: int, separator: str) -> Iterator[str]:
-    """Spaces after a quoted cell would pass for a quoting mistake."""
+    """Yield the lines without the spaces after quoted cells, which would pass for a quoting mistake."""
     inside, most = rf"[^{re.escape(separator)}\n]", limits.CELL_LENGTH.most
     cell = rf' *"[^"]*(?:""[^"]*){{0,{most}}}"( *)(?!{inside})'
     too_long = rf' *"[^"]*(?:""[^"]*){{{most + 1}}}(?s:.*)'  # and all after it: the reader stops there
@@ -148,7 +151,7 @@ def _jsonl_rows(text: str) -> Iterator[Row]:
 
 
 def _json_records(text: str) -> Iterator[tuple[int, Any]]:
-    """Each record with its line. One may span lines, and all may be wrapped in an array."""
+    """Yield each record with its line. One may span lines, and all may be wrapped in an array."""
     # A caption may be a bare number: keep its digits as written.
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_no_duplicates)
     line, counted, position, in_array = 1, 0, 0, False

@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from mmopt_plugin.errors import ConfigError
@@ -25,6 +24,10 @@ _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff\ud800-\udfff]")
 _FAULTS_KEPT = 1000  # the others are only counted, since each of a million rows may have one
 
 
+class NoCaptionError(ConfigError):
+    """A picture's caption is missing or empty."""
+
+
 class Captions:
     """The captions of one folder. Faults in its tables are added to ``faults``."""
 
@@ -36,7 +39,7 @@ class Captions:
         self.named_by_folder: list[Path] = []
 
     def of(self, image: Path) -> tuple[str, ...]:
-        """One caption, or several to draw from."""
+        """Return the picture's caption, or several to draw from."""
         text, rule = self._text_of(image), self._rules.caption_lines
         lines = [line for line in map(_tidy, text.split("\n")) if line]
         captions = {"join": [" ".join(lines)], "first": lines[:1], "random": lines}[rule]
@@ -44,7 +47,7 @@ class Captions:
             if path := self._files.find(image.parent, f"{image.stem}{suffix}.json"):
                 captions += map(_tidy, other_layouts.sana_alternatives(path, image.stem, self._encoding))
         if not (captions := [caption for caption in captions if caption]):
-            raise ConfigError("its caption is empty")
+            raise NoCaptionError("its caption is empty")
         limits.CELL_LENGTH.check(max(map(len, captions)), "its caption")
         return tuple(captions)
 
@@ -58,19 +61,17 @@ class Captions:
                 text = read_text(path, limits.CAPTION_FILE_SIZE, self._encoding, ENCODING_KEY)
                 if text := text if _tidy(text) else rules.default_caption or "":
                     return text
-                raise ConfigError(f"its caption, {path.name}, is empty")
+                raise NoCaptionError(f"its caption, {path.name}, is empty")
         if text := self._json_caption(image):
             return text
-        if rules.captions_from_names:
-            return image.stem
-        if rules.default_caption:
-            return rules.default_caption
+        if text := image.stem if rules.captions_from_names else rules.default_caption:
+            return text
         if image in self._listed:
-            raise ConfigError("its caption in the metadata is empty")
+            raise NoCaptionError("its caption in the metadata is empty")
         if text := other_layouts.kohya_folder(image)[1]:
             self.named_by_folder.append(image)
             return text
-        raise ConfigError(
+        raise NoCaptionError(
             f"no caption: neither {image.stem}{extensions[0]} nor a row in metadata.csv or another list"
         )
 
@@ -89,16 +90,16 @@ class Captions:
     def _in_other_lists(self) -> tuple[dict[Path, dict[str, str]], str]:
         """Each picture's captions with their files, or a fault. Read only if a picture has no other."""
         found: dict[Path, dict[str, str]] = defaultdict(dict)
-        lists = (entries(self._files, self._encoding) for entries in (_kohya_entries, _pixart_entries))
         try:
-            for image, text, source in chain(*lists):
+            for image, text, source in _entries_of_other_tools(self._files, self._encoding):
                 found[image][text] = source
         except ConfigError as error:
             return {}, str(error)
         return found, ""
 
 
-def _kohya_entries(files: Files, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
+def _entries_of_other_tools(files: Files, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
+    """Yield each picture in kohya's and PixArt's lists, with its caption and the list's name."""
     for path in filter(other_layouts.is_kohya_metadata, files.paths):
         for name, text in other_layouts.kohya_captions(path, encoding).items():
             images = files.images_called(name)
@@ -106,9 +107,6 @@ def _kohya_entries(files: Files, encoding: str | None) -> Iterator[tuple[Path, s
             if len({image.parent for image in images}) > 1:
                 raise ConfigError(f"{name!r} in {path.name} could be a picture in several folders")
             yield from ((image, text, files.name_of(path)) for image in images)
-
-
-def _pixart_entries(files: Files, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
     for path, folder in other_layouts.pixart_lists(files.root, files.paths):
         for row in read_table(path, encoding):
             if (image := _picture_of(row, folder, files)) and (text := row.text.strip()):

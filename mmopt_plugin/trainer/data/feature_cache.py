@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,12 +24,12 @@ from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write, remove_left
 
 Source = TypeVar("Source")
 
-# Older entries have no checksum. But no encoder gives a whole disk sector of zeros.
-_LOST_SECTOR = bytes(512)
-
 
 class FeatureCache:
-    """``settings`` is whatever the features depend on besides their source; its ``repr`` is hashed."""
+    """A folder of encoded pictures or captions.
+
+    ``settings`` is whatever the features depend on besides their source; its ``repr`` is hashed.
+    """
 
     def __init__(self, folder: Path, settings: object) -> None:
         self.folder = folder
@@ -43,25 +43,29 @@ class FeatureCache:
         return hashlib.sha256(self._salt + content).hexdigest()[:32]
 
     def has_file(self, path: Path) -> bool:
-        """Whether the file is encoded, and untouched since. It is not opened."""
-        stamp, _, key = self._known_files.get(os.path.abspath(path), "").rpartition(" ")
-        return bool(stamp) and stamp == _stamp(path) and key in self
+        """Tell whether the file is encoded, and untouched since. It is not opened."""
+        key = self._recall(path)
+        return key is not None and key in self
 
     def key_of_file(self, path: Path) -> str:
-        """That of its content, so that a file keeps its entry when it is moved."""
-        if not self.has_file(path):
-            self._known_files[os.path.abspath(path)] = f"{_stamp(path)} {self.key(path.read_bytes())}"
-            self._index_is_stale = True
-        return self._known_files[os.path.abspath(path)].rpartition(" ")[2]
+        """Return the key of the file's content, so that a file keeps its entry when it is moved."""
+        return self._recall(path) or self._remember(path, self.key)
 
     def marks_of_file(self, path: Path) -> tuple[str, str]:
-        """Return hashes of its content and of its path. Unlike its key, they depend on no setting."""
-        entry = f"content of {os.path.abspath(path)}"
-        stamp, _, content = self._known_files.get(entry, "").rpartition(" ")
-        if not stamp or stamp != _stamp(path):
-            stamp, content = _stamp(path), _short_hash(path.read_bytes())
-            self._known_files[entry], self._index_is_stale = f"{stamp} {content}", True
+        """Return hashes of the file's content and path. Unlike its key, they depend on no setting."""
+        content = self._recall(path, "content of ") or self._remember(path, _short_hash, "content of ")
         return content, _short_hash(os.fsencode(os.path.abspath(path)))
+
+    def _recall(self, path: Path, prefix: str = "") -> str | None:
+        """Return the hash that the index has for the file, unless the file has changed since."""
+        stamp, _, digest = self._known_files.get(prefix + os.path.abspath(path), "").rpartition(" ")
+        return digest if stamp and stamp == _stamp(path) else None
+
+    def _remember(self, path: Path, hash_of: Callable[[bytes], str], prefix: str = "") -> str:
+        stamp, digest = _stamp(path), hash_of(path.read_bytes())
+        self._known_files[prefix + os.path.abspath(path)] = f"{stamp} {digest}"
+        self._index_is_stale = True
+        return digest
 
     def fill(
         self, sources: Mapping[str, Source], load_encoder: Callable[[], Callable[[Source], Tensor]]
@@ -70,8 +74,7 @@ class FeatureCache:
         rank, world_size = get_dist_info()
         missing = [key for key in list(sources)[rank::world_size] if key not in self]
         if damaged := [self._path(key) for key in missing if self._path(key).exists()]:
-            others = f" So are {len(damaged) - 1:,} more." if damaged[1:] else ""
-            warn(f"{damaged[0]} is damaged, and is encoded again.{others}")
+            warn(f"{damaged[0]} is damaged, and is encoded again ({len(damaged):,} lack the right checksum).")
         problems = []
         if missing:
             encode = load_encoder()
@@ -92,9 +95,11 @@ class FeatureCache:
             )
 
     def __contains__(self, key: str) -> bool:
-        """Whether the entry is there and whole. Each is read for that once."""
-        if key not in self._whole and self._is_whole(key):
-            self._whole.add(key)
+        """Tell whether the entry is there and whole. Each is read for that once."""
+        if key not in self._whole:
+            with contextlib.suppress(ConfigError, OSError), self._open(key) as file:
+                if (file.metadata() or {}).get("checksum") == _checksum(file.get_tensor("features")):
+                    self._whole.add(key)
         return key in self._whole
 
     def __getitem__(self, key: str) -> Tensor:
@@ -106,24 +111,18 @@ class FeatureCache:
             return torch.Size(file.get_slice("features").get_shape())
 
     def _tidy(self) -> None:
-        """Neither is needed for the run, and a warm cache may be another user's."""
+        """Remove leftovers and save the index, if we may: a warm cache can be another user's."""
         with contextlib.suppress(OSError):
             for folder in (self.folder, *self.folder.glob("??")):
                 remove_leftovers(folder)
             if self._index_is_stale:
                 _write_whole(self._index, json.dumps(self._known_files).encode())
 
-    def _is_whole(self, key: str) -> bool:
+    @contextlib.contextmanager
+    def _open(self, key: str) -> Iterator[Any]:
         try:
-            with self._open(key) as file:
-                features, saved = file.get_tensor("features"), (file.metadata() or {}).get("checksum")
-        except (ConfigError, OSError, safetensors.SafetensorError):
-            return False
-        return saved == _checksum(features) if saved else _LOST_SECTOR not in _content(features)
-
-    def _open(self, key: str) -> Any:
-        try:
-            return safetensors.safe_open(self._path(key), framework="pt")
+            with safetensors.safe_open(self._path(key), framework="pt") as file:
+                yield file
         except safetensors.SafetensorError as error:
             raise ConfigError(f"{self._path(key)} is damaged. --resume encodes it again.") from error
 
@@ -156,7 +155,7 @@ def _write_whole(path: Path, content: bytes) -> None:
 
 
 def _stamp(path: Path) -> str:
-    """The last time changes even when a copy keeps the old time of modification."""
+    """Return a file's size and times. ``ctime`` changes even when a copy keeps the old ``mtime``."""
     try:
         status = path.stat()
     except OSError:
@@ -171,10 +170,7 @@ def _read_index(path: Path) -> dict[str, str]:
         return {}
 
 
-def _content(features: Tensor) -> bytes:
-    return features.flatten().view(torch.uint8).numpy().tobytes()
-
-
 def _checksum(features: Tensor) -> str:
-    """safetensors itself checks only its header."""
-    return f"{features.dtype} {list(features.shape)} {zlib.crc32(_content(features)):08x}"
+    """Sum up a tensor's type, shape and content, since safetensors checks only its header."""
+    content = features.flatten().view(torch.uint8).numpy().data
+    return f"{features.dtype} {list(features.shape)} {zlib.crc32(content):08x}"

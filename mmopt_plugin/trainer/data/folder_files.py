@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
 import re
@@ -31,11 +32,7 @@ class Files:
         self._by_folded_name: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
             self._by_folded_name[self.name_of(path).casefold()].append(path)
-        self._images_by_last_name: dict[str, list[Path]] = defaultdict(list)
-        for path in self.images:
-            for name in (path.name, path.stem):
-                self._images_by_last_name[_folded(name)].append(path)
-        self._by_next_folder: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+        self._images_by_ending = functools.cache(self._index_images)
 
     def name_of(self, path: Path) -> str:
         if path not in self._names:
@@ -43,7 +40,7 @@ class Files:
         return self._names[path]
 
     def under(self, folder: Path, paths: list[Path]) -> list[Path]:
-        """Those of ``paths`` that lie in the folder, at any depth. They are sorted, and so are neighbours."""
+        """Return those of ``paths`` that lie in the folder. They are sorted, and so are neighbours."""
         if folder == self.root:
             return paths
         name = self.name_of(folder)
@@ -51,6 +48,7 @@ class Files:
         return paths[start:end]
 
     def find(self, folder: Path, name: str) -> Path | None:
+        """Find the file with this name, which may be a path from the folder."""
         name = unicodedata.normalize("NFC", name)
         if os.path.isabs(name):
             folder, name = self.root, os.path.relpath(name, self.root)
@@ -62,23 +60,21 @@ class Files:
         return matches[0] if matches else None
 
     def images_called(self, name: str) -> list[Path]:
-        """For a name that may lack its suffix, or be a path on another machine: those that end most alike."""
-        *folders, last = _folded(name).replace("\\", "/").split("/")
-        matches = self._images_by_last_name.get(last, [])
-        ending: tuple[str, ...] = (last,)
-        for folder in reversed(folders):
-            if not (closer := self._grouped(matches, ending).get(folder)):
+        """Find the images whose paths end most like the name. It may lack a suffix, or start elsewhere."""
+        parts, matches = tuple(_folded(name).replace("\\", "/").split("/")), []
+        for length in range(1, len(parts) + 1):
+            if not (closer := self._images_by_ending(length).get(parts[-length:])):
                 break
-            matches, ending = closer, (folder, *ending)
+            matches = closer
         return matches
 
-    def _grouped(self, paths: list[Path], ending: tuple[str, ...]) -> dict[str, list[Path]]:
-        """By the folder before that ending. Kept, since a thousand folders may each hold a ``0.png``."""
-        if ending not in self._by_next_folder:
-            groups = self._by_next_folder[ending] = defaultdict(list)
-            for path in paths:
-                groups[_folded("".join(path.parts[-len(ending) - 1 : -len(ending)]))].append(path)
-        return self._by_next_folder[ending]
+    def _index_images(self, length: int) -> dict[tuple[str, ...], list[Path]]:
+        """Group the images by the last parts of their paths: a thousand folders may each hold a ``0.png``."""
+        index = defaultdict(list)
+        for path in self.images:
+            for name in (path.name, path.stem):
+                index[tuple(map(_folded, (*path.parts[:-1], name)[-length:]))].append(path)
+        return index
 
 
 def _folded(name: str) -> str:

@@ -35,7 +35,7 @@ allow_pictures_of(PICTURE_SIZE.most)
 
 
 def load_image(path: str | Path) -> np.ndarray:
-    """An upright ``uint8`` array of shape ``(H, W, 3)``, with transparent parts on white."""
+    """Decode a picture to upright ``uint8`` pixels, ``(H, W, 3)``, with transparent parts on white."""
     try:
         with Image.open(path) as image:
             return _upright_rgb(image)
@@ -44,7 +44,7 @@ def load_image(path: str | Path) -> np.ndarray:
 
 
 def fault_of(path: Path) -> str | None:
-    """Why ``load_image`` would fail, if it would. Many threads may call this."""
+    """Say why ``load_image`` would fail, if it would. Many threads may call this."""
     try:
         with Image.open(path) as image:
             _check_size(image)
@@ -75,7 +75,7 @@ def _check_size(image: Image.Image) -> None:
 
 
 def _upright_rgb(image: Image.Image) -> np.ndarray:
-    """Converts a strip at a time, so that only the file's own pixels and the result are ever whole."""
+    """Convert a strip at a time, so that only the file's own pixels and the result are ever whole."""
     _check_size(image)
     factor = 1
     if image.width * image.height > _HUGE:
@@ -95,7 +95,7 @@ def _upright_rgb(image: Image.Image) -> np.ndarray:
 
 
 def _strips(image: Image.Image, factor: int = 1) -> Iterator[Image.Image]:
-    """Of a height that ``factor`` divides."""
+    """Cut the picture into strips of a height that ``factor`` divides."""
     rows = max(_PIXELS_AT_A_TIME // (image.width * factor), 1) * factor
     for top in range(0, image.height, rows):
         yield image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -106,7 +106,7 @@ def _shrinking_factor(image: Image.Image) -> int:
 
 
 def _white_of(image: Image.Image) -> float:
-    """White's value in a picture of more than 8 bits. Floating point has no fixed range."""
+    """Return white's value in a picture of more than 8 bits. Floating point has no fixed range."""
     if image.mode != "F":
         return 65535.0
     brightest = max(np.fmax.reduce(np.asarray(strip), axis=None, initial=0) for strip in _strips(image))
@@ -133,7 +133,7 @@ def _to_srgb(profile: bytes, mode: str, new_mode: str) -> ImageCms.ImageCmsTrans
 
 
 def _to_8_bits(image: Image.Image, white: float) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scale a deep grey picture to 8 bits. Pillow's conversion clips at 255, which turns it white."""
     values = np.asarray(image, dtype=np.float64)
     grey = np.nan_to_num(values * (255 / white)).round().clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:

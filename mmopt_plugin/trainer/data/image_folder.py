@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.data import other_layouts
 from mmopt_plugin.trainer.data.caption_tables import TABLE_NAMES
-from mmopt_plugin.trainer.data.captions import Captions
+from mmopt_plugin.trainer.data.captions import Captions, NoCaptionError
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.image_decoding import fault_of
 from mmopt_plugin.trainer.data.settings import CaptionRules
+
+_LIKE_A_TABLE = re.compile(r"(?i)^(metadata|data_info)|\.(csv|jsonl|xlsx)$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def scan_image_folder(
     key: str = "data.root",
     is_encoded: Callable[[Path], bool] = lambda _: False,
 ) -> list[CaptionedImage]:
-    """Every image under ``root`` with its captions, sorted by path.
+    """Return every image under ``root`` with its captions, sorted by path.
 
     One ``ConfigError``, about the config's ``key``, tells of all unreadable images and missing captions.
     A picture that ``is_encoded`` was readable then, and is not opened.
@@ -50,13 +53,11 @@ def scan_image_folder(
         if (root.absolute().parent / "InternImgs").is_dir() and root.name.startswith("InternData"):
             hint = " Name the folder above it, which holds InternImgs too."
         raise ConfigError(f"{key}: there are no images in {root} or its subfolders.{hint}")
-    for suffix in rules.caption_suffixes:
-        if key == "data.root" and not any(
-            p.name.lower().endswith(f"{suffix.lower()}.json") for p in files.paths
-        ):
+    for suffix in rules.caption_suffixes if key == "data.root" else ():
+        if not any(path.name.lower().endswith(f"{suffix.lower()}.json") for path in files.paths):
             raise ConfigError(f"data.caption_suffixes: no file in {root} ends in {suffix}.json.")
 
-    captions, found = Captions(files, rules, faults), []
+    captions, found, lacks_captions = Captions(files, rules, faults), [], False
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         picture_faults = pool.map(lambda path: None if is_encoded(path) else fault_of(path), images)
         for path, fault in zip(images, picture_faults, strict=True):
@@ -66,9 +67,9 @@ def scan_image_folder(
                 found.append(CaptionedImage(path, captions.of(path)))
             except ConfigError as error:
                 faults.append(f"{files.name_of(path)}: {error}")
+                lacks_captions |= isinstance(error, NoCaptionError)
     if faults:
-        has_none = not found and any("no caption" in fault or "is empty" in fault for fault in faults)
-        hints = _why_no_captions(files) if has_none else []
+        hints = _why_no_captions(files) if lacks_captions and not found else []
         raise ConfigError(f"{key}: fix these in {root}:{listing(faults)}{listing(hints)}")
     if captions.named_by_folder:
         warn(f"{_some(captions.named_by_folder)} has no caption, and gets its folder's name, as in kohya.")
@@ -104,14 +105,12 @@ def _some(paths: Sequence[Path]) -> str:
 
 
 def _why_no_captions(files: Files) -> list[str]:
+    """Name the files that may have been meant as tables, and the keys that do without captions."""
     unread = [
         f"{files.name_of(path)} is not read; save it as metadata.csv or metadata.jsonl"
         for path in files.paths
-        if path.name.lower() not in TABLE_NAMES
+        if _LIKE_A_TABLE.search(path.name)
+        and path.name.lower() not in TABLE_NAMES
         and "InternData" not in path.parts
-        and (
-            path.name.lower().startswith(("metadata", "data_info"))
-            or path.suffix.lower() in (".csv", ".jsonl", ".xlsx")
-        )
     ]
     return [*unread[:3], "Without caption files, set data.default_caption or data.captions_from_names=True."]

@@ -21,12 +21,12 @@ _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 
 
 def is_onetrainer_label(path: Path) -> bool:
-    """A mask, or a conditioning picture for inpainting."""
+    """Tell whether the picture is a mask, or a conditioning picture for inpainting."""
     return path.stem.lower().endswith(("-masklabel", "-condlabel"))
 
 
 def kohya_folder(image: Path) -> tuple[int, str]:
-    """The repeats and the caption in a folder's name, such as ``10_sks dog``; 1 and nothing in others."""
+    """Read the repeats and the caption in a folder's name, such as ``10_sks dog``. Others give 1 and ""."""
     match = _KOHYA_FOLDER.fullmatch(image.absolute().parent.name)
     return (int(match[1]), match[2]) if match else (1, "")
 
@@ -36,7 +36,7 @@ def is_kohya_metadata(path: Path) -> bool:
 
 
 def kohya_captions(path: Path, encoding: str | None) -> dict[str, str]:
-    """Each picture's path or stem, with its caption. The tags follow each of the caption's lines."""
+    """Read each picture's path or stem, with its caption. The tags follow each of the caption's lines."""
     captions = {}
     for name, entry in _read_object(path, encoding).items():
         if isinstance(entry, dict):
@@ -48,7 +48,7 @@ def kohya_captions(path: Path, encoding: str | None) -> dict[str, str]:
 
 
 def pixart_lists(root: Path, paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
-    """Each ``InternData/data_info.json``, with the ``InternImgs`` that its names are relative to."""
+    """Find each ``InternData/data_info.json``, with the ``InternImgs`` that its names are relative to."""
     if (named := Path(os.path.abspath(root))).name == "InternImgs":
         for pattern in _PIXART_LISTS:
             yield from ((path, root) for path in sorted(named.parent.glob(pattern)))
@@ -58,7 +58,7 @@ def pixart_lists(root: Path, paths: Iterable[Path]) -> Iterator[tuple[Path, Path
 
 
 def sana_names(index: Path, encoding: str | None) -> list[str] | None:
-    """The pictures that the index lists, with or without a suffix. None if it is another tool's file."""
+    """Read the names that the index lists, with or without a suffix. None if it is another tool's file."""
     try:
         names = _read_object(index, encoding).get("img_names")
     except ConfigError:
@@ -69,13 +69,13 @@ def sana_names(index: Path, encoding: str | None) -> list[str] | None:
 
 
 def sana_prompt(path: Path, encoding: str | None) -> str:
-    """The caption in ``cat.json``, as an unpacked WebDataset shard has it."""
+    """Read the caption in ``cat.json``, as an unpacked WebDataset shard has it."""
     record = _read_object(path, encoding)
     return next(iter(_texts(record.get(key) for key in ("prompt", "caption", "text"))), "")
 
 
 def sana_alternatives(path: Path, stem: str, encoding: str | None) -> list[str]:
-    """The captions in a file such as ``cat_VILA1-5-13B.json``."""
+    """Read the captions in a file such as ``cat_VILA1-5-13B.json``."""
     entry = _read_object(path, encoding).get(stem)
     if not (captions := _texts(entry.values()) if isinstance(entry, dict) else []):
         raise ConfigError(f'{path.name} has no caption of the form {{"{stem}": {{"a name": "a caption"}}}}')

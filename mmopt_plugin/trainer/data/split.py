@@ -71,12 +71,13 @@ class Split:
         return chosen
 
     def _was_trained(self, marks: Marks) -> bool | None:
-        """None for a new picture."""
+        """Tell whether the picture was trained on or held out. None for a new one."""
         known = (mark for mark in marks if mark in self.trained or mark in self.held_out)
         return next((mark in self.trained for mark in known), None)
 
 
 def count_of(share: float, total: int) -> int:
+    """Return how many to hold out: at least one, and never all."""
     return min(max(round(share * total), 1), total - 1)
 
 
@@ -86,7 +87,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def describe_held_out(seeds: Collection[int]) -> str:
-    """A held-out example's noise seed tells it from others."""
+    """Describe the held-out examples by their noise seeds, which tell them from others."""
     return f"{len(seeds)} with the checksum {zlib.crc32(repr(sorted(seeds)).encode()):08x}"
 
 

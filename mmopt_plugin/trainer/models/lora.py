@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from mmopt_plugin.errors import ConfigError, did_you_mean
-from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.models.transformers import Transformer
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
@@ -38,12 +37,12 @@ def adapter_weights(transformer: Transformer) -> dict[str, Tensor]:
 
 
 def as_stored(weights: Mapping[str, Tensor], lora: Mapping[str, Any]) -> dict[str, Tensor]:
-    """``alpha / rank`` goes into the weights, since many loaders take alpha to be the rank."""
+    """Rename and scale adapters for a file. They include ``alpha / rank``, which many loaders take as 1."""
     return {_stored_name(name): weight * _scale(name, lora) for name, weight in weights.items()}
 
 
 def digest_of(base: Transformer) -> str:
-    """A checksum of the weights that adapters are added to, which no checkpoint of a LoRA holds."""
+    """Return a checksum of the weights under the adapters, which no checkpoint of a LoRA holds."""
     checksum = 0
     for _, weight in sorted(base.state_dict().items()):
         checksum = zlib.crc32(weight.contiguous().numpy().data, checksum)
@@ -53,6 +52,7 @@ def digest_of(base: Transformer) -> str:
 def save_adapters(
     weights: Mapping[str, Tensor], lora: Mapping[str, Any], folder: Path, *, for_peft: bool
 ) -> None:
+    """Write the file that diffusers loads and, if asked, those of peft."""
     scaled = as_stored(weights, lora)
     folder.mkdir(parents=True, exist_ok=True)
     files = {FILE_NAME: "transformer."}
@@ -61,8 +61,7 @@ def save_adapters(
         _peft_config(lora, alpha=lora["rank"], dropout=0.0).save_pretrained(str(folder))
     for file_name, prefix in files.items():
         tensors = {prefix + name: weight.contiguous() for name, weight in scaled.items()}
-        with atomic_write(folder / file_name) as file:
-            file.write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+        (folder / file_name).write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
 
 
 @torch.no_grad()
@@ -99,7 +98,7 @@ def _peft_config(lora: Mapping[str, Any], alpha: Any, dropout: float) -> Any:
 
 
 def _check_targets(transformer: Transformer, targets: list[str]) -> None:
-    """peft passes over a target that matches nothing, as long as another one matches."""
+    """Refuse a target that matches no layer. peft passes over it, as long as another one matches."""
     modules = dict(transformer.named_modules())
     layers = {
         name

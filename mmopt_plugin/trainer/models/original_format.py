@@ -61,7 +61,7 @@ _RENAMES = {
 
 
 def to_original(transformer: Transformer, empty_caption: Tensor) -> dict[str, Tensor]:
-    """The whole state dict of their class. ComfyUI reads the model's sizes from the two buffers."""
+    """Return the whole state dict of their class. ComfyUI reads the model's sizes from the two buffers."""
     weights = transformer.state_dict()
     fused = {name: torch.cat([weights[part] for part in parts]) for name, parts in _layout(weights).items()}
     buffers = {_POSITIONS: _position_table(transformer), EMPTY_CAPTION: empty_caption}
@@ -118,7 +118,7 @@ def refuse_variants(names: Iterable[str], source: str) -> None:
 
 
 def read_original(file: str) -> dict[str, Tensor]:
-    """From a checkpoint of their trainers, or a bare state dict, pickled or in safetensors."""
+    """Read the weights in a checkpoint of their trainers or a bare state dict, pickled or in safetensors."""
     try:
         content = _read(_downloaded(file) if file.startswith(HUB_PREFIX) else Path(file))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -156,7 +156,7 @@ def _read(path: Path) -> Any:
 
 
 def _layout(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each of their weights, with those of diffusers that are stacked in it. ``to_q`` comes first."""
+    """Map each of their weights to those of diffusers that are stacked in it. ``to_q`` comes first."""
     layout = defaultdict(list)
     for name in names:
         original = name
@@ -167,7 +167,7 @@ def _layout(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _position_table(transformer: Transformer) -> Tensor:
-    """Zeros for a model without position embeddings, such as Sana up to 1024 px."""
+    """Return the position embeddings, or zeros for a model without any, such as Sana up to 1024 px."""
     embedding = transformer.patch_embed if is_sana(transformer) else transformer.pos_embed
     if embedding.pos_embed is not None:
         return embedding.pos_embed

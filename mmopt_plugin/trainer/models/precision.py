@@ -17,7 +17,7 @@ _MADE_FOR_FP16 = re.compile(r"(?i)sana_(600|1600)m_(512|1024)px(_multiling)?_dif
 
 
 def is_made_for_fp16(config: TrainConfig) -> bool:
-    """Only the name tells: the files of both kinds may be in any dtype."""
+    """Tell whether the model fails in bf16. Only its name shows that, as its files may be in any dtype."""
     return bool(_MADE_FOR_FP16.search(config.load_from or "")) and not config.load_transformer_from
 
 
@@ -29,13 +29,14 @@ def refuse_if_made_for_fp16(config: TrainConfig) -> None:
 
 
 def warn_if_made_for_fp16(pipeline_name: str, config: TrainConfig) -> None:
-    """For a name that only resembles a published one, and may belong to weights that do run in bf16."""
+    """Warn of bf16 where the name only resembles that of a published model that fails in it."""
     name = re.search(r"(?i)sana_(600|1600)m_[^/\\]*", pipeline_name)
     if _uses_bf16(config) and name and "bf16" not in name[0].lower() and not is_made_for_fp16(config):
         warn(f"load_from is {pipeline_name}. {_ABOUT_SANA} With this one, set {_WITHOUT_BF16}.")
 
 
 def advice_on_divergence(config: TrainConfig, *, is_sana: bool) -> str:
+    """Say what to change when the loss is no longer finite."""
     advice = "Lower optimizer.lr or lengthen the warm-up, then --resume from the last checkpoint."
     about_sana = f" {_ABOUT_SANA}" if is_sana and config.load_from else ""
     if config.mixed_precision == "fp16":

@@ -32,6 +32,8 @@ _WEIGHTS = re.compile(r"\w*model(?:-\d+-of-\d+)?(?:\.(?P<variant>\w+))?(?:-\d+-o
 
 
 class PretrainedPipeline:
+    """A pipeline by its folder or its hub name. Nothing is read until it is needed."""
+
     def __init__(self, name: str, variant: str | None = None) -> None:
         self.name = name
         self._variant = variant
@@ -46,7 +48,7 @@ class PretrainedPipeline:
         return self.download()
 
     def download(self) -> Path:
-        """Once, and only if it is on the hub."""
+        """Return the pipeline's folder. One on the hub is downloaded first, once."""
         if self._folder is None:
             self._folder = Path(self._from_hub(diffusers.DiffusionPipeline.download, variant=self._variant))
         return self._folder
@@ -68,17 +70,18 @@ class PretrainedPipeline:
         key = "encoder_block_out_channels" if self.transformer_type == SANA else "block_out_channels"
         return 2 ** (len(self._read_json("vae/config.json")[key]) - 1)
 
-    def transformer_config(self) -> dict[str, Any]:
-        """Downloads no weights."""
+    def config_of(self, part: str) -> dict[str, Any]:
+        """Read the config of the ``transformer`` or the ``scheduler``, without downloading weights."""
+        reader = diffusers.DDPMScheduler if part == "scheduler" else diffusers.SanaTransformer2DModel
         if self.is_on_disk:
-            return self._read_json("transformer/config.json")
-        return self._from_hub(diffusers.SanaTransformer2DModel.load_config, subfolder="transformer")
+            return self._read_json(f"{part}/{reader.config_name}")
+        return self._from_hub(reader.load_config, subfolder=part)
 
     def has(self, part: str) -> bool:
         return self.is_on_disk and (self.folder / part / "config.json").is_file()
 
     def without_weights(self, part: str) -> Any:
-        """The ``vae`` or the ``text_encoder``, on the meta device."""
+        """Build the ``vae`` or the ``text_encoder`` on the meta device."""
         config, (_, name) = self._read_json(f"{part}/config.json"), self._read_json("model_index.json")[part]
         with torch.device("meta"):
             if part == "vae":
@@ -87,7 +90,7 @@ class PretrainedPipeline:
             return model_class(model_class.config_class.from_dict(config))
 
     def load_transformer(self, other_folder: Path | None = None) -> Transformer:
-        """Its own, or the one in another folder, which must fit its VAE and its text encoder."""
+        """Load its transformer, or the one in another folder, which must fit its VAE and text encoder."""
         model_class = getattr(diffusers, self.transformer_type)
         variants = (_variants(self.folder / part) for part in _MODELS)
         if self._variant and not any(self._variant in found for found in variants):
@@ -109,7 +112,7 @@ class PretrainedPipeline:
         return transformer.float()
 
     def load(self, *parts: str, dtype: torch.dtype = torch.float32, **given: Any) -> Any:
-        """The pipeline with its scheduler, the named parts and the given ones, and nothing else."""
+        """Load the pipeline with its scheduler, the named parts and the given ones, and nothing else."""
         folder, pipeline_class = self.folder, self.pipeline_class
         others = {part: given.get(part) for part in _MODELS if part not in parts}
         for part in parts:
@@ -122,28 +125,22 @@ class PretrainedPipeline:
         return pipeline
 
     def fingerprint(self, *parts: str) -> list[object]:
-        """Changes when a file of these parts does. Hashing their gigabytes would take minutes."""
+        """List the names, sizes and times of these parts' files. Hashing gigabytes would take minutes."""
         files = sorted(path for part in parts for path in (self.folder / part).rglob("*") if path.is_file())
         stamps = [(f"{p.parent.name}/{p.name}", p.stat().st_size, p.stat().st_mtime_ns) for p in files]
         return [*stamps, *filter(None, (self._variant_in(self.folder / part) for part in parts))]
 
     def prompt_options(self, max_length: int | None = None) -> dict[str, Any]:
-        """How the pipeline encodes a prompt by default when it generates. Training must do the same."""
+        """Return the options with which the pipeline encodes a prompt. Training must use the same."""
         defaults = inspect.signature(self.pipeline_class.__call__).parameters
         names = ("max_sequence_length", "complex_human_instruction")
         options = {name: defaults[name].default for name in names if name in defaults}
         return options | {"max_sequence_length": max_length} if max_length else options
 
-    def scheduler_config(self) -> dict[str, Any]:
-        """Downloads no weights."""
-        if self.is_on_disk:
-            return self._read_json("scheduler/scheduler_config.json")
-        return self._from_hub(diffusers.DDPMScheduler.load_config, subfolder="scheduler")
-
     def check_not_distilled(self, transformer: str | None) -> None:
         """Refuse a model that draws in a few steps. Only its name tells PixArt's DMD model from others."""
         schedulers = {*self._read_json("model_index.json").get("scheduler", ())}
-        signs = sorted(_DISTILLED & {self.scheduler_config().get("_class_name"), *schedulers})
+        signs = sorted(_DISTILLED & {self.config_of("scheduler").get("_class_name"), *schedulers})
         if signs := signs or _DISTILLED_NAME.findall(transformer or self.name):
             raise ConfigError(
                 f"{transformer or self.name} is distilled to draw in a few steps, as {signs[0]} shows. The "
@@ -176,7 +173,7 @@ class PretrainedPipeline:
                 )
 
     def _variant_in(self, folder: Path) -> str | None:
-        """The one asked for if the folder has it, else the plain files, else the only ones there are."""
+        """Choose the variant asked for if the folder has it, else the plain files, else the only ones."""
         found = _variants(folder)
         if self._variant in found:
             return self._variant
@@ -221,7 +218,7 @@ def read_architecture(folder: Path) -> dict[str, Any]:
 
 
 def shift_key(scheduler_config: Mapping[str, Any]) -> str:
-    """DPM-Solver and the flow-matching schedulers each have their own name for it."""
+    """Return the shift's key, for which DPM-Solver and the flow-matching schedulers have their own names."""
     return "flow_shift" if "flow_shift" in scheduler_config else "shift"
 
 

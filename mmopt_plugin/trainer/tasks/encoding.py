@@ -34,7 +34,7 @@ _FEATURE_MAPS_PIXART = (5, 6)
 
 
 def image_side(image_size: int | None, architecture: Mapping[str, Any], vae_factor: int) -> int:
-    """In pixels: the config's, or else the model's own."""
+    """Return the pictures' side in pixels: the config's, or else the model's own."""
     size = image_size or vae_factor * architecture["sample_size"]
     if size % (multiple := vae_factor * architecture["patch_size"]):
         raise ConfigError(f"image_size must be a multiple of {multiple} for this model, got {size}.")
@@ -42,6 +42,8 @@ def image_side(image_size: int | None, architecture: Mapping[str, Any], vae_fact
 
 
 class PictureEncoder:
+    """Transforms pictures, and encodes them into a cache with the VAE."""
+
     def __init__(
         self,
         pretrained: PretrainedPipeline,
@@ -49,23 +51,22 @@ class PictureEncoder:
         data: FolderSettings,
         image_size: int | None,
     ) -> None:
-        self._pretrained, self._data = pretrained, data
-        size = image_side(image_size, architecture, pretrained.vae_factor)
-        self._multiple = pretrained.vae_factor * architecture["patch_size"]
+        self.pretrained, self.data = pretrained, data
+        self._vae_factor = pretrained.vae_factor
+        size = image_side(image_size, architecture, self._vae_factor)
+        self._multiple = self._vae_factor * architecture["patch_size"]
         buckets = bucket_shapes(size, self._multiple) if data.aspect_buckets else []
         self.transform = ImageTransform(data.pipeline, buckets, size)
         settings = (pretrained.fingerprint("vae"), self.transform.steps, *buckets)
         self.cache = FeatureCache(data.cache_dir / "images", settings)
 
     def encode(self, paths: Sequence[Path]) -> dict[Path, list[str]]:
-        """Each picture's keys in the cache: its own and, with ``random_flip``, its mirror image's."""
-        cache, data, factor = self.cache, self._data, self._pretrained.vae_factor
+        """Encode the pictures. Return each one's key and, with ``random_flip``, its mirror image's."""
+        cache, data = self.cache, self.data
         own_keys = {path: cache.key_of_file(path) for path in paths}
         if data.pipeline is not None and not data.aspect_buckets:
             shapes = {
-                path: [side * factor for side in cache.shape(key)[1:]]
-                if key in cache
-                else self.transform(path).shape[1:]
+                path: self.size_of(key) if key in cache else self.transform(path).shape[1:]
                 for path, key in own_keys.items()
             }
             _check_one_shape(shapes, self._multiple)
@@ -77,8 +78,12 @@ class PictureEncoder:
         cache.fill(sources, self._load_encoder)
         return keys
 
+    def size_of(self, key: str) -> tuple[int, ...]:
+        """Return an encoded picture's height and width, in pixels."""
+        return tuple(side * self._vae_factor for side in self.cache.shape(key)[1:])
+
     def _load_encoder(self) -> Callable[[tuple[Path, bool]], Tensor]:
-        vae = self._pretrained.load("vae").vae
+        vae = self.pretrained.load("vae").vae
         del vae.decoder
         vae.to(local_device())
 
@@ -86,8 +91,6 @@ class PictureEncoder:
         def encode(source: tuple[Path, bool]) -> Tensor:
             path, is_flipped = source
             pixels = self.transform(path).flip(-1) if is_flipped else self.transform(path)
-            if fault := _unfit(path, pixels.shape[1:], self._multiple):
-                raise ConfigError(fault)
             output = vae.encode(pixels[None].to(vae.device))
             latent = output.latent_dist.mode() if "latent_dist" in output else output.latent
             return latent[0] * vae.config.scaling_factor
@@ -96,7 +99,13 @@ class PictureEncoder:
 
 
 def _check_one_shape(shapes: Mapping[Path, Sequence[int]], multiple: int) -> None:
-    if faults := [fault for path, shape in shapes.items() if (fault := _unfit(path, shape, multiple))]:
+    """Refuse transforms that give several sizes, or one that the model cannot take."""
+    faults = [
+        f"{path}: data.pipeline gave {width}x{height} pixels, and this model needs multiples of {multiple}."
+        for path, (height, width) in shapes.items()
+        if height % multiple or width % multiple
+    ]
+    if faults:
         raise ConfigError(f"data: {len(faults):,} of the images cannot be encoded:{listing(faults)}")
     examples = {f"{width}x{height}": path for path, (height, width) in shapes.items()}
     if len(examples) > 1:
@@ -106,23 +115,16 @@ def _check_one_shape(shapes: Mapping[Path, Sequence[int]], multiple: int) -> Non
         )
 
 
-def _unfit(path: Path, shape: Sequence[int], multiple: int) -> str | None:
-    if not any(side % multiple for side in shape):
-        return None
-    size = f"{shape[1]}x{shape[0]}"
-    return f"{path}: data.pipeline gave {size} pixels, and this model needs multiples of {multiple}."
-
-
 def cache_texts(
     pretrained: PretrainedPipeline, data: FolderSettings, captions: Sequence[str], max_length: int | None
 ) -> tuple[FeatureCache, dict[str, str]]:
-    """The cache, and each caption's key."""
+    """Encode the captions, and return the cache with each caption's key."""
     options = pretrained.prompt_options(max_length)
     # That of the stored features, wherever the encoder has found room, so that the cache's keys stay.
     dtype = torch.bfloat16 if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else torch.float32
 
     def load_encoder() -> Callable[[str], Tensor]:
-        device, working_dtype = _place_text_encoder(_count(pretrained.without_weights("text_encoder")), dtype)
+        device, working_dtype = _place_text_encoder(_text_encoder_size(pretrained), dtype)
         pipeline = pretrained.load("text_encoder", "tokenizer", dtype=working_dtype).to(device)
         _skip_padding(pipeline.text_encoder)
 
@@ -148,7 +150,10 @@ def cache_texts(
 def warn_of_cut_captions(
     pretrained: PretrainedPipeline, owners: Mapping[str, object], max_length: int | None
 ) -> None:
-    """``owners`` has each caption with what it belongs to. Tokens are counted as the pipeline does."""
+    """Warn once of the captions that are longer than the model takes.
+
+    ``owners`` has each caption with what it belongs to. Tokens are counted as the pipeline does.
+    """
     options = pretrained.prompt_options(max_length)
     length = room = options["max_sequence_length"]
     # No token is shorter than a byte, so most folders need no tokenizer.
@@ -168,8 +173,8 @@ def warn_of_cut_captions(
 
 @torch.no_grad()
 def encode_empty_caption(pretrained: PretrainedPipeline) -> Tensor:
-    """With its padding. On the CPU, since a run may be using the card."""
-    dtype = _dtype_on_the_cpu(_count(pretrained.without_weights("text_encoder")), torch.bfloat16)
+    """Encode the empty caption with its padding, on the CPU, since a run may be using the card."""
+    dtype = _dtype_on_the_cpu(_text_encoder_size(pretrained), torch.bfloat16)
     pipeline = pretrained.load("text_encoder", "tokenizer", dtype=dtype)
     pipeline.tokenizer.padding_side = "right"
     length = pretrained.prompt_options()["max_sequence_length"]
@@ -178,7 +183,7 @@ def encode_empty_caption(pretrained: PretrainedPipeline) -> Tensor:
 
 
 def _place_text_encoder(parameters: int, dtype: torch.dtype) -> tuple[torch.device, torch.dtype]:
-    """PixArt's text encoder is far larger than its transformer, and than some cards that can train it."""
+    """Choose the text encoder's device and dtype. PixArt's is too large for some cards that can train."""
     device, needed = local_device(), _ENCODER_OVERHEAD * parameters * dtype.itemsize
     if device.type == "cpu" or needed <= torch.cuda.mem_get_info(device)[0]:
         return device, dtype
@@ -188,7 +193,10 @@ def _place_text_encoder(parameters: int, dtype: torch.dtype) -> tuple[torch.devi
 
 
 def _dtype_on_the_cpu(parameters: int, otherwise: torch.dtype) -> torch.dtype:
-    """Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy."""
+    """Choose fp32 if that is faster here, and there is room.
+
+    Without instructions for bf16, a processor is many times faster in fp32. Each process loads a copy.
+    """
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * _ENCODER_OVERHEAD * parameters * 4
     has_room = needed <= psutil.virtual_memory().available
     return torch.float32 if has_room and not has_bf16_instructions() else otherwise
@@ -212,14 +220,11 @@ def _skip_padding(encoder: nn.Module) -> None:
 
 
 def working_bytes(pretrained: PretrainedPipeline, side: int, *, is_sana: bool) -> tuple[int, int, int]:
-    """What the VAE's encoder, its decoder and the text encoder take on a card, for pictures of that side."""
+    """Estimate the bytes that the VAE's encoder, its decoder and the text encoder take on a card."""
     encoder, decoder, channels, tile, text_encoder = _PUBLISHED_SANA if is_sana else _PUBLISHED_PIXART
     if pretrained.has("vae") and pretrained.has("text_encoder"):
-        vae, text_encoder = (
-            pretrained.without_weights("vae"),
-            _count(pretrained.without_weights("text_encoder")),
-        )
-        encoder, decoder = _count(vae.encoder), _count(vae.decoder)
+        vae, text_encoder = pretrained.without_weights("vae"), _text_encoder_size(pretrained)
+        encoder, decoder = (sum(p.numel() for p in half.parameters()) for half in (vae.encoder, vae.decoder))
         channels = vae.config["encoder_block_out_channels" if is_sana else "block_out_channels"][0]
         tile = vae.tile_sample_min_height if is_sana else vae.tile_sample_min_size
     encoding, decoding = _FEATURE_MAPS_SANA if is_sana else _FEATURE_MAPS_PIXART
@@ -230,5 +235,5 @@ def working_bytes(pretrained: PretrainedPipeline, side: int, *, is_sana: bool) -
     )
 
 
-def _count(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
+def _text_encoder_size(pretrained: PretrainedPipeline) -> int:
+    return pretrained.without_weights("text_encoder").num_parameters()

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,13 @@ from typing import Any
 from mmopt_plugin.building.values import is_unset
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger, warn
-from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.feature_cache import encoded_files
 from mmopt_plugin.trainer.data.folder_files import Files
 from mmopt_plugin.trainer.data.settings import DigitsSettings
 from mmopt_plugin.trainer.data.split import Marks, Split, count_of, find_held_out, in_order
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, list_checkpoints, read_checkpoint
-from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point
+from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point, saved_setting
 
 HISTORY = "training.json"  # beside exported weights
 # The keys that trained weights depend on.
@@ -30,7 +27,7 @@ _KEPT = ("flow_shift", "logit_mean", "logit_std", "image_size", "model_max_lengt
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """Empty for a model that this trainer has not trained."""
+    """The settings and the split of a model's earlier training. Empty if this trainer has not trained it."""
 
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     split: Split | None = None
@@ -47,7 +44,7 @@ class History:
 
     @classmethod
     def of_start(cls, config: TrainConfig) -> History:
-        """Read that of the weights in ``load_from`` or ``load_transformer_from``."""
+        """Read the history of the weights in ``load_from`` or ``load_transformer_from``."""
         if config.load_from is None or isinstance(config.dataset, DigitsSettings):
             return cls()
         start = find_starting_point(config.load_from, config.variant, config.load_transformer_from)
@@ -67,17 +64,12 @@ class History:
     @property
     def data(self) -> dict[str, Any]:
         """The plain values in the ``data`` of the checkpoint's config."""
-        # A Python config may have given paths as objects, and transforms as classes.
-        text = re.sub(r"\b\w+Path(?=\(['\"])|<class ('[\w.]+')>", r"\1", self.texts.get("data", "{}"))
-        try:
-            return ast.literal_eval(text)
-        except (SyntaxError, ValueError):
-            return {}
+        return saved_setting(self.texts, "data") or {}
 
     def fill(self, config: TrainConfig) -> TrainConfig:
         """Give the keys that the config leaves unset the values that the weights were trained with."""
-        kept = {key: value for key, value in self.settings.items() if getattr(config, key) is None}
-        if not (kept := {key: value for key, value in kept.items() if value is not None}):
+        known = {key: value for key, value in self.settings.items() if value is not None}
+        if not (kept := {key: value for key, value in known.items() if getattr(config, key) is None}):
             return config
         logger.info("Kept from the earlier training: %s.", ", ".join(f"{k}={v}" for k, v in kept.items()))
         return dataclasses.replace(config, **kept)
@@ -121,22 +113,24 @@ class History:
         return Split().after(trained, (pictures[name] for name in held_out & pictures.keys()))
 
 
+NO_HISTORY = History()
+
+
 def trained_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {key: ast.literal_eval(checkpoint["meta"]["settings"].get(key, "None")) for key in _KEPT}
+    """Return the settings that the checkpoint's weights depend on."""
+    return {key: saved_setting(checkpoint["meta"]["settings"], key) for key in _KEPT}
 
 
-def write_history(checkpoint: Checkpoint, folder: Path) -> None:
-    record = {**trained_settings(checkpoint), "split": checkpoint["meta"].get("split")}
-    with atomic_write(folder / HISTORY) as file:
-        file.write(f"{json.dumps(record, indent=2)}\n".encode())
+def history_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what ``training.json`` holds."""
+    return {**trained_settings(checkpoint), "split": checkpoint["meta"].get("split")}
 
 
 def _read(path: Path) -> History:
     try:
         record = json.loads(path.read_bytes())
-        return History(
-            {key: record[key] for key in _KEPT}, record["split"] and Split.from_record(record["split"])
-        )
+        split = record["split"] and Split.from_record(record["split"])
+        return History({key: record[key] for key in _KEPT}, split)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"{path} is damaged. Write it again with --export.") from error
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import dataclasses
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.models.original_format import HUB_PREFIX
 
@@ -18,6 +20,8 @@ _WEIGHT_FILES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
 
 @dataclasses.dataclass(frozen=True)
 class StartingPoint:
+    """Where a run's first weights are."""
+
     pipeline: str
     variant: str | None = None
     transformer: str | None = None  # in place of the pipeline's: a folder, or a file in the original format
@@ -30,28 +34,36 @@ class StartingPoint:
 
     @property
     def transformer_file(self) -> str | None:
-        """On this machine, or on the hub."""
+        """The transformer's file in the original format, on this machine or on the hub."""
         name = self.transformer
         return name if name and (name.startswith(HUB_PREFIX) or Path(name).is_file()) else None
 
     def check_transformer_exists(self) -> None:
-        """Not at once: a run that trained all weights is exported without it."""
+        """Refuse a missing transformer. Only loading asks, since a full run is exported without it."""
         if self.transformer and not (self.transformer_folder or self.transformer_file):
             raise ConfigError(f"load_transformer_from: {self.transformer} does not exist.")
 
-    def write_record(self, folder: Path, base_digest: str | None) -> None:
-        """Note beside a result what it belongs to, for a run that starts from it."""
-        record = {
-            "pipeline": _absolute(self.pipeline),
-            "variant": self.variant,
-            "transformer": self.transformer and _absolute(self.transformer),
-            **({"base_digest": base_digest} if base_digest else {}),
-        }
-        with atomic_write(folder / RECORD) as file:
-            file.write(f"{json.dumps(record, indent=2)}\n".encode())
+    def as_record(self) -> dict[str, Any]:
+        """Return what ``base_model.json`` holds, for a run that starts from this one's result."""
+        pipeline, transformer = (
+            str(Path(name).resolve()) if name and Path(name).exists() else name  # a hub name stays
+            for name in (self.pipeline, self.transformer)
+        )
+        return {"pipeline": pipeline, "variant": self.variant, "transformer": transformer}
+
+
+def saved_setting(texts: Mapping[str, str], key: str) -> Any:
+    """Read one of the settings that a checkpoint holds as text. None if it is not made of plain values."""
+    # A Python config may have given paths as objects, and types as classes.
+    text = re.sub(r"\b\w+Path(?=\(['\"])|<class ('[\w.]+')>", r"\1", texts.get(key, "None"))
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return None
 
 
 def find_starting_point(load_from: str, variant: str | None, transformer: str | None = None) -> StartingPoint:
+    """Find the weights that ``load_from``, ``variant`` and ``load_transformer_from`` name."""
     if transformer and Path(transformer, "transformer").is_dir():  # as their converters leave it
         transformer = str(Path(transformer, "transformer"))
     folder = Path(load_from)
@@ -65,17 +77,21 @@ def find_starting_point(load_from: str, variant: str | None, transformer: str | 
     if folder.name in results and (folder.parent / RECORD).is_file():
         results.sort(key=lambda result: result != folder.name)
         folder = folder.parent
+    is_pipeline = (folder / "model_index.json").exists()
     is_run = folder.is_dir() and ((folder / RECORD).is_file() or list_checkpoints(folder))
-    if (folder / "model_index.json").exists():
-        return StartingPoint(load_from, variant, transformer)
-    if not is_run:
-        if any((folder / name).is_file() for name in ("config.json", "transformer/config.json")):
-            raise ConfigError(
-                f"load_from: {folder} has no model_index.json. If it holds only a transformer, give it as "
-                "load_transformer_from, with that model's pipeline in load_from."
-            )
-        return StartingPoint(load_from, variant, transformer)
-    if not (result := next((folder / name for name in results if (folder / name).is_dir()), None)):
+    if is_run and not is_pipeline:
+        return _result_in(folder, results, variant, transformer)
+    if not is_pipeline and any((folder / name / "config.json").is_file() for name in ("", "transformer")):
+        raise ConfigError(
+            f"load_from: {folder} has no model_index.json. If it holds only a transformer, give it as "
+            "load_transformer_from, with that model's pipeline in load_from."
+        )
+    return StartingPoint(load_from, variant, transformer)
+
+
+def _result_in(folder: Path, kinds: list[str], variant: str | None, transformer: str | None) -> StartingPoint:
+    """Start from the first of these kinds of result that the folder has."""
+    if not (result := next((folder / name for name in kinds if (folder / name).is_dir()), None)):
         raise ConfigError(
             f"load_from: the run in {folder} has no result yet. Finish it with --resume, or --export one of "
             "its checkpoints and load from there."
@@ -91,15 +107,11 @@ def find_starting_point(load_from: str, variant: str | None, transformer: str | 
     return dataclasses.replace(start, variant=variant or base.variant)
 
 
-def _absolute(name: str) -> str:
-    """A hub name stays as it is."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
-
-
 def _base_of(folder: Path) -> StartingPoint:
+    """Read what the run in this folder started from."""
     if not (folder / RECORD).is_file():  # a run from before that file
         settings = read_checkpoint(list_checkpoints(folder)[0], "load_from")["meta"]["settings"]
-        if not (pipeline := ast.literal_eval(settings["load_from"])):
+        if not (pipeline := saved_setting(settings, "load_from")):
             raise ConfigError(f"load_from: the run in {folder} did not start from a pipeline.")
         return StartingPoint(pipeline)
     try:
