@@ -1,6 +1,7 @@
 """Runs the trainer as its users do, and reads what it leaves."""
 
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -9,10 +10,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+from mmengine.registry import OPTIMIZERS
 from PIL import Image
 from safetensors.torch import load_file
 
-from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.config.config_file import read_config
 from support.mmengine_globals import isolation
 from support.processes import Process, train_py
 
@@ -74,6 +77,18 @@ def train(work_dir, options=None, *flags, cfg=DIGITS):
     with few_samples():
         assert main(arguments(work_dir, options, *flags, cfg=cfg)) == 0
     return summary(work_dir)
+
+
+@functools.cache
+def reference_path(cfg=DIGITS):
+    """The option that spares a config's optimizer the compiling of kernels, if it is one of ours."""
+    optimizer = OPTIMIZERS.get(read_config(find_config(str(cfg))).optimizer.type)
+    return {"optimizer.backend": "reference"} if optimizer.__module__.startswith("mmopt_plugin") else {}
+
+
+def train_unfused(work_dir, options, *flags, cfg=DIGITS):
+    """``train`` on the reference path."""
+    return train(work_dir, {**options, **reference_path(cfg)}, *flags, cfg=cfg)
 
 
 def train_to_share(work_dir, options, cfg=DIGITS):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from support import tiny_pipelines
 from support.recipes import RECIPES, quick, task_of
-from support.training import refusal, train
+from support.training import refusal, train_unfused
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
@@ -86,7 +86,9 @@ def test_pixart_alpha_is_told_each_buckets_shape(tmp_path, capsys):
             )
 
     with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
-        result = train(tmp_path / "run", quick(tmp_path / "pipeline", root, **BUCKETS), cfg=RECIPES["pixart"])
+        result = train_unfused(
+            tmp_path / "run", quick(tmp_path / "pipeline", root, **BUCKETS), cfg=RECIPES["pixart"]
+        )
     torch.nn.modules.module._global_forward_hooks_with_kwargs.clear()  # torch's handle leaves this behind
     assert sorted(told) == [[[16, 64], [0.25]], [[64, 16], [4.0]]]
     assert result["buckets"] == {"64x16": 1, "16x64": 1} and "64x16: 1" in capsys.readouterr().out

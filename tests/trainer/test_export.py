@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import tiny_pipelines
 from support.recipes import RECIPES, quick
-from support.training import arguments, checkpoint, train
+from support.training import arguments, checkpoint, train_unfused
 
 from mmopt_plugin.trainer.cli import main
 
@@ -34,7 +34,7 @@ def test_with_a_hub_name(is_released, photos, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     options, run = quick("someone/tiny", photos), tmp_path / "run"
-    train(run, options, cfg=RECIPES["pixart"])
+    train_unfused(run, options, cfg=RECIPES["pixart"])
     as_released(run, 2) if is_released else shutil.rmtree(repo)
 
     assert main(arguments(run, options, "--export", "2", cfg=RECIPES["pixart"])) == 0
@@ -44,7 +44,7 @@ def test_with_a_hub_name(is_released, photos, tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_released", [False, True])
 def test_after_the_config_was_edited(is_released, tmp_path):
     cfg = "digits/pixart_came.py"
-    train(tmp_path, {"max_steps": 1, "model.interpolation_scale": 2}, cfg=cfg)
+    train_unfused(tmp_path, {"max_steps": 1, "model.interpolation_scale": 2}, cfg=cfg)
     if is_released:
         as_released(tmp_path, 1)
     assert main(arguments(tmp_path, None, "--export", "1", cfg=cfg)) == 0

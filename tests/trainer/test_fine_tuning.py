@@ -16,7 +16,16 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import tiny_pipelines
 from support.recipes import PIPELINES, RECIPES, both, generate, quick, small, task_of
-from support.training import arguments, assert_same_run, checkpoint, fork, launch, refusal, train
+from support.training import (
+    arguments,
+    assert_same_run,
+    checkpoint,
+    fork,
+    launch,
+    reference_path,
+    refusal,
+    train_unfused,
+)
 
 from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches, validation_batch
@@ -24,17 +33,18 @@ from mmopt_plugin.trainer.models.transformers import predict
 
 
 @both
+@pytest.mark.slow
 def test_a_recipe_fine_tunes_resumes_exactly_and_generates(kind, pipelines, photos, tmp_path):
     whole, cfg = tmp_path / "whole", RECIPES[kind]
     options = small(
         pipelines[kind], photos, max_steps=60, save_model_steps=54, validation_prompts="[a cat, $5]"
     )
-    train(whole, options, cfg=cfg)
+    train_unfused(whole, options, cfg=cfg)
     losses = checkpoint(whole, 60)["losses"]
     assert losses[-10:].mean() < 0.75 * losses[:5].mean()
     assert Image.open(whole / "samples.png").width > 400
 
-    train(fork(whole, 54, tmp_path / "resumed"), options, "--resume", cfg=cfg)
+    train_unfused(fork(whole, 54, tmp_path / "resumed"), options, "--resume", cfg=cfg)
     assert_same_run(whole, tmp_path / "resumed", 60)
 
     original = PIPELINES[kind].from_pretrained(pipelines[kind])
@@ -101,13 +111,16 @@ def test_the_noise_levels_follow_the_config(pipelines, photos, tmp_path):
 
 
 @pytest.mark.parametrize("digits", [False, True], ids=["sana", "digits"])
+@pytest.mark.slow
 def test_each_key_of_the_noise_levels_reaches_the_loss(digits, pipelines, photos, tmp_path):
     options = {"max_steps": 1} if digits else quick(pipelines["sana"], photos, max_steps=1)
     cfg = "digits/sana_adamw.py" if digits else RECIPES["sana"]
     own_shift = 1 if digits else 3
     # The first two give the same levels.
     ways = [{}, dict(flow_shift=own_shift / np.e**2, logit_mean=2), dict(logit_std=3)]
-    losses = [train(tmp_path / str(i), options | way, cfg=cfg)["first_loss"] for i, way in enumerate(ways)]
+    losses = [
+        train_unfused(tmp_path / str(i), options | way, cfg=cfg)["first_loss"] for i, way in enumerate(ways)
+    ]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4) and losses[2] != pytest.approx(losses[0], rel=1e-4)
 
 
@@ -187,6 +200,7 @@ def test_a_warm_cache_opens_no_picture_and_drops_leftovers(pipelines, photos, tm
 
 
 @both
+@pytest.mark.slow
 def test_grad_checkpointing_recomputes_the_same_run(kind, pipelines, photos, tmp_path):
     calls = []
 
@@ -197,7 +211,7 @@ def test_grad_checkpointing_recomputes_the_same_run(kind, pipelines, photos, tmp
         for on, passes in ((False, 2), (True, 4)):
             calls.clear()
             options = small(pipelines[kind], photos, grad_checkpointing=on, validation_prompts=[])
-            train(tmp_path / str(on), {**options, "mixed_precision": "fp16"}, cfg=RECIPES[kind])
+            train_unfused(tmp_path / str(on), {**options, "mixed_precision": "fp16"}, cfg=RECIPES[kind])
             assert sum(calls) == passes
     assert_same_run(tmp_path / "False", tmp_path / "True", 2)
     assert checkpoint(tmp_path / "True", 2)["losses"].isfinite().all()
@@ -294,7 +308,7 @@ def test_an_early_pixart_alpha_pipeline_by_its_hub_name(pipelines, photos, tmp_p
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    train(tmp_path / "run", small("someone/pixart", photos), cfg="pixart/pixart_alpha_512px_adamw.py")
+    train_unfused(tmp_path / "run", small("someone/pixart", photos), cfg="pixart/pixart_alpha_512px_adamw.py")
     saved = json.loads((tmp_path / "run/transformer/config.json").read_text())
     assert (saved["_class_name"], saved["num_layers"]) == ("PixArtTransformer2DModel", 1)
     assert (tmp_path / "run/samples.png").exists()
@@ -311,8 +325,8 @@ def test_pixart_alpha_at_1024px_is_told_the_image_size():
 @pytest.mark.slow
 def test_two_processes_share_the_encoding_and_fine_tune_with_fsdp(pipelines, photos, tmp_path):
     options, cfg = small(pipelines["sana"], photos, max_steps=4), RECIPES["sana"]
-    train(tmp_path / "one", options, cfg=cfg)
-    sharded = {**options, "train_batch_size": 2, "use_fsdp": True, "num_workers": 1}
+    train_unfused(tmp_path / "one", options, cfg=cfg)
+    sharded = {**options, "train_batch_size": 2, "use_fsdp": True, "num_workers": 1, **reference_path(cfg)}
     result = launch(tmp_path / "two", sharded, cfg=cfg, processes=2)
     assert result.returncode == 0, result.stdout
     two, one = (checkpoint(tmp_path / name, 4)["losses"] for name in ("two", "one"))
@@ -326,7 +340,7 @@ def test_pixart_with_a_real_t5(photos, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
     encoder = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
     tiny_pipelines.pixart(tokenizer, encoder).save_pretrained(tmp_path / "pipeline")
-    train(tmp_path / "run", small(tmp_path / "pipeline", photos, max_steps=60), cfg=RECIPES["pixart"])
+    train_unfused(tmp_path / "run", small(tmp_path / "pipeline", photos, max_steps=60), cfg=RECIPES["pixart"])
     losses = checkpoint(tmp_path / "run", 60)["losses"]
     assert losses[-10:].mean() < 0.75 * losses[:5].mean()
 

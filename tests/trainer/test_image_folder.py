@@ -434,6 +434,7 @@ def test_the_work_grows_in_step_with_the_folders(tmp_path, describe):
         ("metadata.jsonl", "[", '{{"file_name": "{}.png", "text": "a cat"}},', "]"),
     ],
 )
+@pytest.mark.slow
 def test_a_table_takes_little_more_memory_than_its_text(tmp_path, name, start, row, end):
     write_image(tmp_path / "0.png")
     size = (tmp_path / name).write_text(start + "".join(map(row.format, range(6000))) + end)
@@ -465,6 +466,7 @@ def test_many_faults_get_a_short_message(tmp_path):
         ("b.png", "1", (100_000, 701), 450),
     ],
 )
+@pytest.mark.slow
 def test_a_huge_picture_is_read_in_little_memory(tmp_path, name, mode, size, megabytes):
     image, exif = Image.new(mode, size), Image.Exif()
     if mode == "P":

@@ -19,11 +19,12 @@ from support.training import (
     exported,
     fork,
     launch,
+    reference_path,
     refusal,
     relative_distance,
     summary,
-    train,
     train_to_share,
+    train_unfused,
 )
 
 from mmopt_plugin.trainer.cli import main
@@ -38,6 +39,7 @@ EVERYTHING = {
     "save_model_steps": 3,
     "eval_steps": 2,
 }
+FROZEN_KEYS = {key: dict(requires_grad=False) for key in ("blocks.0", "_embed.")}
 
 
 def output_of(transformer):
@@ -59,7 +61,7 @@ def loaded_as_documented(kind, pipeline, work_dir):
 def test_the_loaded_lora_is_the_model_that_trained(kind, pipelines, photos, tmp_path):
     options = quick(pipelines[kind], photos, lora=dict(rank=4, alpha=12), validation_prompts=["a cat"])
     options |= {"optimizer.lr": 1e-2, "eval_sampling_steps": 2, "data.aspect_buckets": False}
-    result = train(tmp_path, options, cfg=LORA_RECIPES[kind])
+    result = train_unfused(tmp_path, options, cfg=LORA_RECIPES[kind])
 
     base = PIPELINES[kind].from_pretrained(pipelines[kind])
     untuned = generate(base, "a cat")
@@ -80,12 +82,12 @@ def test_the_loaded_lora_is_the_model_that_trained(kind, pipelines, photos, tmp_
     assert not (tmp_path / "transformer").exists()
 
 
-@both
+@pytest.mark.parametrize("kind", ["sana", pytest.param("pixart", marks=pytest.mark.slow)])
 def test_a_lora_on_a_bf16_base_saves_only_itself_and_resumes_exactly(kind, pipelines, photos, tmp_path):
     options = quick(pipelines[kind], photos, **EVERYTHING, weight_dtype="bf16", validation_prompts=["a"])
     options |= {"lora.dropout": 0.1, "mixed_precision": "bf16" if kind == "sana" else "no"}
-    whole = train(tmp_path / "whole", {**options, "eval_sampling_steps": 4}, cfg=LORA_RECIPES[kind])
-    resumed = train(
+    whole = train_unfused(tmp_path / "whole", {**options, "eval_sampling_steps": 4}, cfg=LORA_RECIPES[kind])
+    resumed = train_unfused(
         fork(tmp_path / "whole", 3, tmp_path / "resumed"), options, "--resume", cfg=LORA_RECIPES[kind]
     )
     assert resumed == whole and len(whole["buckets"]) > 1
@@ -109,6 +111,7 @@ def write_stripes(root, count):
     return root
 
 
+@pytest.mark.slow
 def test_a_lora_learns_what_its_base_does_not_know(pipelines, tmp_path):
     """The base is trained on black pictures, so that it is a working denoiser of something else."""
     (black := tmp_path / "black").mkdir()
@@ -120,14 +123,14 @@ def test_a_lora_learns_what_its_base_does_not_know(pipelines, tmp_path):
         "max_steps": 120,
     }
     first = quick(pipelines["sana"], black, **shared, lora=None, **{"optimizer.lr": 5e-3})
-    base = train(tmp_path / "base", first, cfg=SANA)
+    base = train_unfused(tmp_path / "base", first, cfg=SANA)
     assert base["final_loss"] < base["first_loss"] / 3
 
     stripes = write_stripes(tmp_path / "stripes", 20)
     options = quick(
         tmp_path / "base", stripes, **shared, **{"data.validation_share": 0.2, "optimizer.lr": 5e-3}
     )
-    losses = train(tmp_path / "lora", options, cfg=SANA)["validation_losses"]
+    losses = train_unfused(tmp_path / "lora", options, cfg=SANA)["validation_losses"]
     assert list(losses) == ["0", "100", "120"] and losses["120"] < 0.8 * losses["0"]
 
 
@@ -136,7 +139,7 @@ def earlier(pipelines, tmp_path_factory):
     """A folder with a full fine-tuning, and a LoRA on top of it."""
     root = tmp_path_factory.mktemp("earlier")
     photos = tiny_pipelines.write_photos(root / "photos")
-    train_to_share(root / "full", quick(pipelines["sana"], photos), cfg=RECIPES["sana"])
+    train_to_share(root / "full", quick(pipelines["sana"], photos) | reference_path(), cfg=RECIPES["sana"])
     options = quick(root / "full", photos, **{"optimizer.lr": 1e-2, "lora.alpha": 4})
     train_to_share(root / "lora", options, cfg=SANA)
     return root
@@ -179,8 +182,8 @@ def test_a_lora_continues_only_in_its_own_shape(earlier, photos, tmp_path, capsy
 
 def test_a_lora_goes_on_only_on_the_weights_that_it_started_on(earlier, pipelines, photos, tmp_path, capsys):
     base, lora = shutil.copytree(earlier / "full", tmp_path / "base"), tmp_path / "lora"
-    train(lora, options := quick(base, photos), cfg=SANA)
-    train(base, quick(pipelines["sana"], photos, max_steps=3), "--resume", cfg=RECIPES["sana"])
+    train_unfused(lora, options := quick(base, photos), cfg=SANA)
+    train_unfused(base, quick(pipelines["sana"], photos, max_steps=3), "--resume", cfg=RECIPES["sana"])
     for message in (
         refusal(capsys, lora, options | dict(max_steps=3), "--resume", cfg=SANA),
         refusal(capsys, lora, options, "--export", "2", "--format", "merged", cfg=SANA),
@@ -189,7 +192,7 @@ def test_a_lora_goes_on_only_on_the_weights_that_it_started_on(earlier, pipeline
         assert f"weights of {base / 'transformer'} have changed" in message
 
     options |= dict(max_steps=3, load_transformer_from=earlier / "full", weight_dtype="bf16")
-    assert train(lora, options, "--resume", cfg=SANA)["steps"] == 3
+    assert train_unfused(lora, options, "--resume", cfg=SANA)["steps"] == 3
 
 
 def test_an_unfinished_run_must_be_exported_first(earlier, photos, tmp_path, capsys):
@@ -197,14 +200,14 @@ def test_an_unfinished_run_must_be_exported_first(earlier, photos, tmp_path, cap
     assert "--export" in refusal(capsys, tmp_path / "run", quick(unfinished, photos), cfg=SANA)
 
 
-@pytest.mark.parametrize("lora", [dict(rank=2), None])
+@pytest.mark.parametrize("lora", [dict(rank=2), pytest.param(None, marks=pytest.mark.slow)])
 def test_any_checkpoint_is_exported(lora, pipelines, photos, tmp_path, capsys):
     run, options = (
         tmp_path / "run",
         quick(pipelines["sana"], photos, lora=lora, save_model_steps=1, ema_rate=0.9),
     )
-    train(run, options, cfg=SANA)
-    train(tmp_path / "short", {**options, "max_steps": 1}, cfg=SANA)
+    train_unfused(run, options, cfg=SANA)
+    train_unfused(tmp_path / "short", {**options, "max_steps": 1}, cfg=SANA)
     last = exported(run)
 
     assert main(["--cfg", str(run / "sana_1600m_1024px_lora.py"), "--export", "1"]) == 0
@@ -216,18 +219,19 @@ def test_any_checkpoint_is_exported(lora, pipelines, photos, tmp_path, capsys):
 
 
 @both
+@pytest.mark.slow
 def test_a_pipeline_of_fp16_files_loads(kind, pipelines, photos, tmp_path, capsys):
     half = tmp_path / "half"
     pipeline = PIPELINES[kind].from_pretrained(pipelines[kind]).to(torch.float16)
     pipeline.save_pretrained(half, variant="fp16")
-    loss = train(tmp_path / "a", quick(half, photos), cfg=RECIPES[kind])["first_loss"]
-    plain = train(tmp_path / "b", quick(pipelines[kind], photos), cfg=RECIPES[kind])["first_loss"]
+    loss = train_unfused(tmp_path / "a", quick(half, photos), cfg=RECIPES[kind])["first_loss"]
+    plain = train_unfused(tmp_path / "b", quick(pipelines[kind], photos), cfg=RECIPES[kind])["first_loss"]
     assert loss != plain and loss == pytest.approx(plain, rel=0.01)
 
     shutil.copytree(pipelines[kind], half, dirs_exist_ok=True)
     for variant, expected in ((None, plain), ("fp16", loss)):
         options = quick(half, photos, variant=variant, **{"data.cache_dir": tmp_path / "cache"})
-        assert train(tmp_path / str(variant), options, cfg=RECIPES[kind])["first_loss"] == expected
+        assert train_unfused(tmp_path / str(variant), options, cfg=RECIPES[kind])["first_loss"] == expected
     assert "*.bf16" in refusal(capsys, tmp_path / "c", quick(half, photos, variant="bf16"), cfg=RECIPES[kind])
 
 
@@ -235,17 +239,13 @@ def test_a_pipeline_of_fp16_files_loads(kind, pipelines, photos, tmp_path, capsy
     "way",
     [
         {"freeze": "[transformer_blocks.0, *_embed]"},
-        {
-            "optimizer.paramwise_cfg.custom_keys": {
-                key: dict(requires_grad=False) for key in ("blocks.0", "_embed.")
-            }
-        },
+        pytest.param({"optimizer.paramwise_cfg.custom_keys": FROZEN_KEYS}, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.filterwarnings("error:.*(flat buffers|matches no parameter)")
 def test_frozen_parts_keep_every_bit_and_get_no_state(way, tmp_path, capsys):
     whole = tmp_path / "whole"
-    result = train(whole, {**SHORT, **way})
+    result = train_unfused(whole, {**SHORT, **way})
     early, last = checkpoint(whole, 3)["state_dict"], checkpoint(whole, 6)
     frozen = {name for name in early if re.match(r"transformer_blocks\.0|patch_embed|time_embed", name)}
     assert all(torch.equal(early[name], exported(whole)[name]) for name in frozen)
@@ -253,10 +253,12 @@ def test_frozen_parts_keep_every_bit_and_get_no_state(way, tmp_path, capsys):
     assert last["optimizer"]["state"].keys() == last["ema_state_dict"].keys() == early.keys() - frozen
     assert result["frozen_parameters"] == sum(early[name].numel() for name in frozen)
 
-    train(fork(whole, 3, tmp_path / "resumed"), {**SHORT, **way}, "--resume")
+    train_unfused(fork(whole, 3, tmp_path / "resumed"), {**SHORT, **way}, "--resume")
     assert_same_run(whole, tmp_path / "resumed", 6)
     assert "freeze differs" in refusal(capsys, whole, SHORT, "--resume")
-    train(whole, {**SHORT, **way, "max_steps": 7, "freeze": "[transformer_blocks, *_embed]"}, "--resume")
+    train_unfused(
+        whole, {**SHORT, **way, "max_steps": 7, "freeze": "[transformer_blocks, *_embed]"}, "--resume"
+    )
     assert not any("blocks" in name for name in checkpoint(whole, 7)["optimizer"]["state"])
 
 
@@ -272,7 +274,7 @@ def test_frozen_parts_keep_every_bit_and_get_no_state(way, tmp_path, capsys):
         ({"freeze": "atn1"}, ["freeze", "'attn1'"]),
         ({"freeze": "*"}, ["nothing would train"]),
         ({"eval_steps": 5}, ["eval_steps", "validation_share"]),
-        ({"data.validation_share": 10}, ["data.validation_share", "0.1"]),
+        ({"data.validation_share": 10}, ["data.validation_share", "at least 0 and below 1"]),
         ({"data.aspect_bucket": True}, ["'aspect_buckets'"]),
     ],
 )
@@ -286,7 +288,7 @@ def test_a_bad_setting_is_named(options, words, pipelines, photos, tmp_path, cap
 @pytest.mark.parametrize("use_fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_two_processes_train_a_lora_on_buckets_as_one(use_fsdp, pipelines, photos, tmp_path):
     one, two, options = tmp_path / "one", tmp_path / "two", quick(pipelines["sana"], photos, **EVERYTHING)
-    expected = train(one, options, cfg=SANA)
+    expected = train_unfused(one, options, cfg=SANA)
     options |= dict(train_batch_size=2, use_fsdp=use_fsdp)
     watched = {**options, "validation_prompts": ["a"], "eval_sampling_steps": 4}
     result = launch(two, watched, cfg=SANA, processes=2)

@@ -35,7 +35,9 @@ def peak_of(function):
     return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
 
 
-@pytest.mark.parametrize("name", ["digits/sana_adamw.py", "digits/pixart_came.py"])
+@pytest.mark.parametrize(
+    "name", ["digits/sana_adamw.py", pytest.param("digits/pixart_came.py", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,7 +61,7 @@ def test_the_estimate_of_activations_is_near_the_allocators_peak(name, options):
             loss = DiffusionModel(transformer, FlowMatching())(batch)
         loss.backward()
 
-    parts = Footprint.of(transformer, Sizes(16, 8), 0, config, 1).parts()
+    parts = Footprint(transformer, Sizes(16, 8), 0, config, 1).parts()
     ratio = (parts["activations"] + parts["gradients"]) / peak_of(forward_and_backward)
     assert 0.8 < ratio < 1.4
     assert parts["weights"] == sum(p.nbytes for p in transformer.parameters())
@@ -102,6 +104,7 @@ def test_muons_temporaries_are_planned_and_a_small_batch_is_remarked_on(tmp_path
 
 @pytest.mark.parametrize("name", LORA_RECIPES.values())
 @pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.slow
 def test_the_recipes_for_one_card(name, kind, tmp_path, capsys):
     name = name.replace("lora", kind)
     output = plan_of(capsys, tmp_path, name, "12GB")

@@ -1,4 +1,4 @@
-"""The trainer on a simulated card: every recipe, its peaks of memory, its waits, and a card that is full."""
+"""The trainer on a simulated card: recipes, peaks of memory, waits, and a card that is full."""
 
 import contextlib
 import gc
@@ -7,19 +7,23 @@ import shutil
 
 import pytest
 import torch
-from mmengine.registry import OPTIMIZERS
 from support import tiny_pipelines
 from support.card_meter import METER, measured
-from support.faults import mishap, usual_signals  # noqa: F401 (an autouse fixture)
+from support.faults import usual_signals  # noqa: F401 (an autouse fixture)
 from support.recipes import RECIPES, quick, small, task_of
-from support.training import SHORT, arguments, checkpoint, exported, fork, summary, train
+from support.shipped_runs import assert_trains_previews_stops_and_resumes
+from support.training import SHORT, arguments, exported, fork, summary, train
 
-from mmopt_plugin.trainer.cli import find_config, main, shipped_configs
-from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.cli import main
 
 pytestmark = pytest.mark.gpu
 
-SHIPPED = sorted(f"{path.parent.name}/{path.name}" for path in shipped_configs().glob("[!_]*/*.py"))
+# bf16 with LoRA and with steps in backward, and fp16 with a loss scaler. test_run.py runs all on the CPU.
+RECIPES_OF_EACH_KIND = [
+    "sana/sana_1600m_1024px_lora.py",
+    "sana/sana_1600m_1024px_full.py",
+    "pixart/pixart_sigma_1024px_muon.py",
+]
 REFERENCE = {"optimizer.backend": "reference"}
 # 6 M parameters on four tokens, so that the weights and their state decide the peak.
 WIDE = {
@@ -37,26 +41,10 @@ def processes(card, count):
     return card.as_rank_0_of_2() if count == 2 else contextlib.nullcontext()
 
 
-@pytest.mark.parametrize("name", SHIPPED)
-def test_each_recipe_trains_previews_stops_and_resumes(name, card, pipelines, photos, tmp_path):
-    recipe = read_config(find_config(name))
-    options = {"max_steps": 2, "save_model_steps": 1, "eval_sampling_steps": 2, "train_batch_size": 20}
-    if (kind := name.partition("/")[0]) in pipelines:
-        options |= {"load_from": pipelines[kind], "data.root": photos, "validation_prompts": ["a cat"]}
-        options |= {"train_batch_size": 2, "num_workers": 0, "model_max_length": 24}
-    else:
-        options["model.num_layers"] = 1
-    if OPTIMIZERS.get(recipe.optimizer.type).__module__.startswith("mmopt_plugin"):
-        options |= REFERENCE
-    stopped, resumed = tmp_path / "stopped", tmp_path / "resumed"
-
-    cut = {**options, "max_steps": 3, "eval_sampling_steps": None, "custom_hooks": [mishap(2, "SIGTERM")]}
-    assert main(arguments(stopped, cut, cfg=name)) == 143
-    assert card.peak.value > sum(weight.nbytes for weight in checkpoint(stopped, 2)["state_dict"].values())
-    assert train(fork(stopped, 1, resumed), options, "--resume", cfg=name)["steps"] == 2
-    for key in ("state_dict", "losses"):
-        torch.testing.assert_close(checkpoint(resumed, 2)[key], checkpoint(stopped, 2)[key], rtol=0, atol=0)
-    assert list(resumed.glob("samples/step_000002*.png")) and (resumed / "samples.png").exists()
+@pytest.mark.parametrize("name", RECIPES_OF_EACH_KIND)
+def test_a_recipe_trains_previews_stops_and_resumes(name, card, pipelines, photos, tmp_path):
+    saved = assert_trains_previews_stops_and_resumes(name, pipelines, photos, tmp_path)
+    assert card.peak.value > sum(weight.nbytes for weight in saved["state_dict"].values())
 
 
 @pytest.mark.parametrize(

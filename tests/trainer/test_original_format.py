@@ -20,7 +20,7 @@ from support import tiny_pipelines
 from support.manual import example
 from support.optimizer_cases import DATA
 from support.recipes import LORA_RECIPES, PIPELINES, RECIPES, both, quick, task_of
-from support.training import arguments, checkpoint, exported, refusal, train
+from support.training import arguments, checkpoint, exported, refusal, train_unfused
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.cli import main
@@ -33,6 +33,7 @@ MODELS = {
     "pixart-alpha": dict(PIXART, use_additional_conditions=True),
     "pixart-sigma": PIXART,
 }
+QUICK = ("sana-1.5", "pixart-alpha")  # those with the most kinds of weights
 
 
 def kind_of(model):
@@ -78,11 +79,13 @@ def assert_is_recorded(transformer, recorded, model):
     torch.testing.assert_close(output_of(transformer, call), call["output"], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
 def test_their_checkpoint_gives_their_output_and_comes_back_whole(model, recorded, photos, tmp_path):
     options = quick(recorded / model, photos, load_transformer_from=recorded / f"{model}.pth", max_steps=1)
     options["optimizer.lr"], cfg = 1e-30, RECIPES[kind_of(model)]
-    train(tmp_path, options, cfg=cfg)
+    train_unfused(tmp_path, options, cfg=cfg)
     model_class = getattr(diffusers, checkpoint(tmp_path, 1)["architecture"]["_class_name"])
     assert_is_recorded(model_class.from_pretrained(tmp_path / "transformer"), recorded, model)
 
@@ -91,12 +94,12 @@ def test_their_checkpoint_gives_their_output_and_comes_back_whole(model, recorde
     torch.testing.assert_close(ours, {"state_dict": load(recorded / f"{model}.pth")["state_dict"]})
 
 
-@pytest.mark.parametrize("model", ["sana-1.5", "pixart-sigma"])
+@pytest.mark.parametrize("model", ["sana-1.5", pytest.param("pixart-sigma", marks=pytest.mark.slow)])
 def test_a_lora_is_merged_as_peft_merges_it(model, recorded, start_of, photos, tmp_path):
     source, run, cfg = recorded / f"{model}.pth", tmp_path / "run", LORA_RECIPES[kind_of(model)]
     options = quick(recorded / model, photos, load_transformer_from=source, lora=dict(rank=2, alpha=6))
     options["optimizer.lr"] = 0.03
-    train(run, options, cfg=cfg)
+    train_unfused(run, options, cfg=cfg)
     for flags in ([], ["--format", "merged"], ["--format", "pth"]):
         assert main(arguments(run, options, "--export", "2", *flags, cfg=cfg)) == 0
 
@@ -133,7 +136,7 @@ def test_the_manuals_way_from_a_pth_to_a_pth(recorded, tmp_path, monkeypatch):
 @both
 def test_an_export_from_a_pipeline_gets_the_empty_caption(kind, pipelines, photos, tmp_path):
     """PixArt-α's inference.py takes it for the negative prompt. Its length is the model's, not the run's."""
-    train(tmp_path, options := quick(pipelines[kind], photos, max_steps=1), cfg=RECIPES[kind])
+    train_unfused(tmp_path, options := quick(pipelines[kind], photos, max_steps=1), cfg=RECIPES[kind])
     assert main(arguments(tmp_path, options, "--export", "1", "--format", "pth", cfg=RECIPES[kind])) == 0
     weights = load(tmp_path / "exports/step_1/model.pth")["state_dict"]
     expected = PIPELINES[kind].from_pretrained(pipelines[kind]).encode_prompt("a")[2][0]
@@ -183,7 +186,7 @@ def test_a_pipeline_without_a_transformer_takes_a_folder_or_a_file(recorded, sta
     config = (converted / "config.json").read_text()
     (converted / "config.json").write_text(config.replace("PixArtTransformer2D", "Transformer2D"))
     options = quick(rest, photos, load_transformer_from=converted.parent, validation_prompts=["a"])
-    train(tmp_path / "run", options | {"optimizer.lr": 1e-30}, cfg=RECIPES["pixart"])
+    train_unfused(tmp_path / "run", options | {"optimizer.lr": 1e-30}, cfg=RECIPES["pixart"])
     assert_is_recorded(start_of(model, None, tmp_path / "run"), recorded, model)
     assert (tmp_path / "run/samples.png").exists()
 
@@ -192,7 +195,7 @@ def test_a_checkpoint_of_another_resolution_needs_image_size(recorded, photos, t
     options = quick(recorded / "sana", photos, load_transformer_from=recorded / "sana-2k.pth", max_steps=1)
     message = refusal(capsys, tmp_path / "run", options, cfg=RECIPES["sana"])
     assert "sana-2k.pth was trained with other position embeddings" in message
-    assert train(tmp_path / "run", options | dict(image_size=32), cfg=RECIPES["sana"])["steps"] == 1
+    assert train_unfused(tmp_path / "run", options | dict(image_size=32), cfg=RECIPES["sana"])["steps"] == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ import torch
 from came_pytorch import CAME
 from mmengine.registry import OPTIMIZERS
 from PIL import Image
+from support.faults import usual_signals  # noqa: F401 (an autouse fixture)
 from support.mmengine_globals import isolation
+from support.shipped_runs import SHIPPED, assert_trains_previews_stops_and_resumes
 from support.training import (
     DEMO,
     DIGITS,
@@ -21,10 +23,12 @@ from support.training import (
     checkpoint,
     exported,
     logged,
+    reference_path,
     refusal,
     relative_distance,
     summary,
     train,
+    train_unfused,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -34,9 +38,8 @@ from mmopt_plugin.trainer.cli import find_config, main, shipped_configs
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
+from mmopt_plugin.trainer.plots import CURVES, draw_losses
 from mmopt_plugin.trainer.tasks.digits import Digits
-
-DIGITS_CONFIGS = sorted(f"digits/{path.name}" for path in shipped_configs().glob("digits/*.py"))
 
 
 def digits_task(name, options):
@@ -53,6 +56,7 @@ def demo(tmp_path_factory):
     return work_dir, output.getvalue()
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits(demo):
     result = summary(demo[0])
     assert result["sample_accuracy"] >= 0.85
@@ -60,6 +64,7 @@ def test_the_demo_learns_the_digits(demo):
     assert (result["steps"], result["effective_batch_size"]) == (600, 32)
 
 
+@pytest.mark.slow
 def test_the_demo_steps_every_weight_on_the_fused_path(demo):
     work_dir, output = demo
     backend = "triton" if torch.cuda.is_available() else "cpu"
@@ -67,6 +72,7 @@ def test_the_demo_steps_every_weight_on_the_fused_path(demo):
     assert f"Back end: {backend} steps 187,012 weights" in output and "reference" not in output
 
 
+@pytest.mark.slow
 def test_the_demos_state_is_in_8_bits(demo):
     result, last = summary(demo[0]), checkpoint(demo[0], 600)
     state = [v for entry in last["optimizer"]["state"].values() for v in entry.values() if torch.is_tensor(v)]
@@ -74,6 +80,7 @@ def test_the_demos_state_is_in_8_bits(demo):
     assert result["state_bytes"] == pytest.approx(sum(v.nbytes for v in state), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_demo_exports_its_average_for_diffusers(demo):
     work_dir, _ = demo
     model = diffusers.SanaTransformer2DModel.from_pretrained(work_dir / "transformer")
@@ -82,6 +89,7 @@ def test_the_demo_exports_its_average_for_diffusers(demo):
     torch.testing.assert_close(model.state_dict(), average, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_demo_shows_its_progress(demo):
     work_dir, output = demo
     assert "eta: " in output
@@ -89,6 +97,12 @@ def test_the_demo_shows_its_progress(demo):
         assert min(Image.open(work_dir / name).size) >= 400
     events = EventAccumulator(str(next(work_dir.glob("*/vis_data")))).Reload()
     assert [event.step for event in events.Scalars("loss")] == list(range(50, 601, 50))
+
+
+def test_the_loss_is_plotted_with_values_that_are_missing(tmp_path):
+    curves = {1: [0.0] * len(CURVES), 3: [math.nan] * len(CURVES)}
+    draw_losses([1.0, math.nan, 0.5], 2, tmp_path / "loss.png", {0: 1.0, 3: math.inf}, curves)
+    assert min(Image.open(tmp_path / "loss.png").size) >= 400
 
 
 def test_a_run_equals_a_plain_loop_with_came_pytorch(tmp_path):
@@ -100,7 +114,7 @@ def test_a_run_equals_a_plain_loop_with_came_pytorch(tmp_path):
         "ema_rate": 0.3,
         "auto_lr.base_batch_size": 3,
     }
-    result = train(tmp_path, options, cfg="digits/pixart_came.py")
+    result = train_unfused(tmp_path, options, cfg="digits/pixart_came.py")
 
     unsplit = {**options, "train_batch_size": 12, "gradient_accumulation_steps": 1}
     config, task = digits_task("digits/pixart_came.py", unsplit)
@@ -138,23 +152,25 @@ def test_every_optimizer_has_a_fragment_and_a_digits_config():
         assert {OPTIMIZERS.get(config.optimizer.type) for config in configs} >= classes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if "pixart" in name else pytest.mark.slow)
-        for name in sorted(set(DIGITS_CONFIGS) - {DEMO.removeprefix("configs/")})
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_config_trains_previews_stops_and_resumes(name, pipelines, photos, tmp_path):
+    assert_trains_previews_stops_and_resumes(name, pipelines, photos, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SHIPPED if "digits/" in name and not DEMO.endswith(name)])
 def test_the_loss_clearly_falls(name, tmp_path):
-    train(tmp_path, {"max_steps": 100, "train_batch_size": 16}, cfg=name)
+    train_unfused(tmp_path, {"max_steps": 100, "train_batch_size": 16}, cfg=name)
     losses = checkpoint(tmp_path, 100)["losses"]
     assert losses[-10:].mean() < 0.65 * losses[:5].mean()
 
 
+@pytest.mark.slow
 def test_bf16_weights_move_at_a_tiny_lr_and_their_average_follows(tmp_path):
     options = {"max_steps": 40, "train_batch_size": 4, "weight_dtype": "bf16", "lr_schedule_args": None}
-    options |= {"auto_lr": None, "optimizer.lr": 1e-4, "save_model_steps": 39}
-    train(tmp_path, options, cfg="digits/sana_lion.py")
+    options |= {"auto_lr": None, "optimizer.lr": 1e-4, "save_model_steps": 39, "model.num_layers": 1}
+    train_unfused(tmp_path, options, cfg="digits/sana_lion.py")
 
     before, after = checkpoint(tmp_path, 39), checkpoint(tmp_path, 40)
     assert {weight.dtype for weight in after["state_dict"].values()} == {torch.bfloat16}
@@ -165,18 +181,17 @@ def test_bf16_weights_move_at_a_tiny_lr_and_their_average_follows(tmp_path):
         torch.testing.assert_close(average, expected, rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_mixed_precision_follows_fp32(precision, tmp_path):
-    options = {**SHORT, "model.dropout": 0, "max_steps": 3}
-    train(tmp_path / "fp32", options)
-    train(tmp_path / "mixed", {**options, "mixed_precision": precision})
-
-    mixed = checkpoint(tmp_path / "mixed", 3)
-    assert {weight.dtype for weight in mixed["state_dict"].values()} == {torch.float32}
-    assert ("loss_scaler" in mixed) == (precision == "fp16")
-    for name in ("loss", "grad_norm"):  # the norm is that of the unscaled gradient
-        ours, exact = logged(tmp_path / "mixed", name), logged(tmp_path / "fp32", name)
-        assert ours != exact and ours == pytest.approx(exact, rel=0.03)
+def test_mixed_precision_follows_fp32(tmp_path):
+    options = {**SHORT, "model.dropout": 0, "max_steps": 3, "model.num_layers": 1}
+    train_unfused(tmp_path / "fp32", options)
+    for precision in ("fp16", "bf16"):
+        train_unfused(tmp_path / precision, {**options, "mixed_precision": precision})
+        mixed = checkpoint(tmp_path / precision, 3)
+        assert {weight.dtype for weight in mixed["state_dict"].values()} == {torch.float32}
+        assert ("loss_scaler" in mixed) == (precision == "fp16")
+        for name in ("loss", "grad_norm"):  # the norm is that of the unscaled gradient
+            ours, exact = logged(tmp_path / precision, name), logged(tmp_path / "fp32", name)
+            assert ours != exact and ours == pytest.approx(exact, rel=0.03)
 
 
 def test_epochs_count_updates_and_see_each_example_once():
@@ -198,7 +213,9 @@ def test_epochs_count_updates_and_see_each_example_once():
 
 def test_the_saved_config_gives_the_same_run_and_is_not_scaled_twice(tmp_path):
     keys = {"to_q": dict(lr_mult=3), "attn1": dict(lr_mult=0.5)}  # the last one wins, so the order matters
-    first = train(tmp_path / "first", {**SHORT, "optimizer.paramwise_cfg": dict(custom_keys=keys)})
+    first = train_unfused(
+        tmp_path / "first", {**SHORT, "max_steps": 3, "optimizer.paramwise_cfg.custom_keys": keys}
+    )
     assert first["lr_scale"] == pytest.approx(math.sqrt(12 / 256))
     assert first["lr"] == pytest.approx(1e-3 * math.sqrt(12 / 256))
     assert train(tmp_path / "again", cfg=tmp_path / "first/sana_came8bit.py") == first
@@ -206,7 +223,7 @@ def test_the_saved_config_gives_the_same_run_and_is_not_scaled_twice(tmp_path):
 
 
 def test_a_config_inside_the_work_dir_is_left_alone(tmp_path):
-    text = f"_base_ = [{str(find_config(DIGITS))!r}]\nmax_steps = 1  # mine\n"
+    text = f"_base_ = [{str(find_config('digits/sana_adamw.py'))!r}]\nmax_steps = 1  # mine\n"
     (tmp_path / "mine.py").write_text(text)
     train(tmp_path, cfg=tmp_path / "mine.py")
     assert (tmp_path / "mine.py").read_text() == text
@@ -214,6 +231,7 @@ def test_a_config_inside_the_work_dir_is_left_alone(tmp_path):
 
 def test_a_loss_that_stays_non_finite_stops_the_run(tmp_path, capsys):
     options = {"optimizer.lr": 1e30, "train_batch_size": 2, "save_model_steps": 5, "lr_schedule_args": None}
+    options |= {"model.num_layers": 1, **reference_path()}
     for max_steps, last in ((1000, 26), (4, 4)):
         message = refusal(capsys, tmp_path, {**options, "max_steps": max_steps}, cfg="digits/sana_lion.py")
         assert f"Stopped at step {last}: the loss is non-finite" in message
@@ -230,10 +248,10 @@ def test_one_bad_batch_costs_one_update_even_with_adamw(tmp_path, monkeypatch, c
         return batches
 
     monkeypatch.setattr(UpdateBatches, "__getitem__", with_a_bad_batch)
-    train(tmp_path, {**SHORT, "save_model_steps": 2, "max_steps": 3}, cfg="digits/sana_adamw.py")
+    train_unfused(tmp_path, {**SHORT, "save_model_steps": 2, "max_steps": 3}, cfg="digits/sana_adamw.py")
     before, after = (checkpoint(tmp_path, step)["state_dict"] for step in (2, 3))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-    result = train(tmp_path, SHORT, "--resume", cfg="digits/sana_adamw.py")
+    result = train_unfused(tmp_path, SHORT, "--resume", cfg="digits/sana_adamw.py")
     assert result["skipped_steps"] == 1
     assert checkpoint(tmp_path, 6)["losses"].isfinite().tolist() == [True, True, False, True, True, True]
     assert "Step 3: non-finite loss" in capsys.readouterr().out
@@ -258,6 +276,7 @@ def test_a_dry_run_describes_the_groups_and_writes_nothing(tmp_path, capsys):
         ("sana/sana_1600m_1024px_came8bit.py", "CAME8BitWrapper", 1e-4, 64, 2000, 0.1, "1,604,", "1.64 GB"),
     ],
 )
+@pytest.mark.slow
 def test_the_recipes(name, optimizer, lr, batch, warm_up, clip, parameters, state, tmp_path, capsys):
     cfg = read_config(find_config(name))
     assert (cfg.lr_schedule_args.num_warmup_steps, cfg.gradient_clip) == (warm_up, clip)
@@ -271,7 +290,7 @@ def test_the_recipes(name, optimizer, lr, batch, warm_up, clip, parameters, stat
 
 def test_a_users_file_with_the_saved_configs_name_is_left_alone(tmp_path):
     (tmp_path / "sana_came8bit.py").write_text("print('mine')\n")
-    train(tmp_path, {"max_steps": 1})
+    train_unfused(tmp_path, {"max_steps": 1})
     assert (tmp_path / "sana_came8bit.py").read_text() == "print('mine')\n"
     assert "max_steps = 1\n" in (tmp_path / "sana_came8bit_saved.py").read_text()
 
@@ -294,9 +313,9 @@ def test_the_back_end_named_is_the_one_that_stepped(tmp_path, capsys):
             weight.grad = torch.stack([weight.grad] * 2, dim=-1)[..., 0]
 
     with register_optimizer_step_pre_hook(with_strided_gradients):
-        assert train(tmp_path, {"max_steps": 1})["backend"] == "reference"
+        assert train(tmp_path, {"max_steps": 1}, cfg=DEMO)["backend"] == "reference"
     assert re.findall(r"Back end: (\w+)", capsys.readouterr().out) == ["reference"]
-    assert train(tmp_path, {"max_steps": 1}, "--resume")["backend"] == "reference"  # it takes no step
+    assert train(tmp_path, {"max_steps": 1}, "--resume", cfg=DEMO)["backend"] == "reference"  # without a step
 
 
 def test_a_warm_up_by_share_and_a_floor_for_the_cosine(tmp_path):
@@ -308,6 +327,6 @@ def test_a_warm_up_by_share_and_a_floor_for_the_cosine(tmp_path):
         "auto_lr": None,
         "optimizer.lr": 1e-3,
     }
-    train(tmp_path, {**options, "lr_schedule": "cosine", "lr_schedule_args": schedule})
+    train_unfused(tmp_path, {**options, "lr_schedule": "cosine", "lr_schedule_args": schedule})
     falling = [0.6 + 0.4 * math.cos(math.pi * step / 4) for step in range(4)]
     assert logged(tmp_path, "lr") == pytest.approx([1e-3 * factor for factor in (0, 0.5, *falling)])
