@@ -164,7 +164,8 @@ class Recipe:
 
     def _build(self, assignments: list[ParamSettings], lists_frozen: bool, in_runner: bool) -> Optimizer:
         keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)
-        members, frozen = [], []
+        members: list[ParamSettings] = []
+        frozen: list[ParamSettings] = []
         for each in assignments:
             is_frozen = (
                 freezing.is_frozen_by_the_model(each) if lists_frozen else not each.parameter.requires_grad
@@ -190,7 +191,7 @@ class Recipe:
         optimizer = self.spec.build(list(merged.values()) if self.merges_groups else one_group_each(members))
         numbers = {key: number for number, key in enumerate(merged)}
         left_out = freezing.FrozenWeights(optimizer, frozen, numbers, refusal) if frozen else None
-        names = {each.parameter: each.name for each in assignments}
+        names: dict[torch.Tensor, str] = {each.parameter: each.name for each in assignments}
         NamedState(optimizer, names, left_out, names_groups=not self.merges_groups)
         return optimizer
 

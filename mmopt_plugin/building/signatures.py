@@ -60,7 +60,7 @@ class Signature:
 
     def _types(self, name: str) -> set[Any]:
         """Return the types that an argument's name, annotation and default suggest."""
-        types = set(_KNOWN_TYPES.get(name, ()))
+        types: set[Any] = set(_KNOWN_TYPES.get(name, ()))
         if parameter := self.parameters.get(name):
             types |= types_in(parameter.annotation)
             if isinstance(parameter.default, bool | str | tuple):

@@ -158,7 +158,7 @@ def test_inheritance_gives_what_mmengines_own_reader_gives(write, monkeypatch):
     monkeypatch.setenv("EPOCHS", "7")
     write("sub/root.json", '{"model": {"type": "A", "head": {"type": "B", "size": 1}}, "steps": [1, 2]}')
     write("sub/a.yaml", "_base_: root.json\nmodel: {depth: {{_base_.model.head.size}}}\nat: {{fileDirname}}")
-    write("b.py", "import os\ndef f(): pass\noptimizer = dict(type='SGD', lr=3)\n__own = 1")
+    write("b.py", "_base_ = []\nimport os\ndef f(): pass\noptimizer = dict(type='SGD', lr=3)\n__own = 1")
     lines = [
         "_base_ = ['sub/a.yaml', './b.py']",
         "_base_.optimizer.lr *= 2",
