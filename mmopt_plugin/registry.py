@@ -42,6 +42,7 @@ def _register_with_mmengine() -> None:
     # These need mmengine. They come last because its hooks need OpenCV, which a server may fail to load.
     from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
     from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
+    from mmopt_plugin.openmmlab.empty_groups_hook import EmptyGroupsHook
     from mmopt_plugin.openmmlab.health_hook import HealthHook
     from mmopt_plugin.openmmlab.in_backward_wrapper import StepInBackwardOptimWrapper
     from mmopt_plugin.openmmlab.safe_resume_hook import SafeResumeHook
@@ -50,6 +51,7 @@ def _register_with_mmengine() -> None:
         _register(HOOKS, {hook.__name__: hook for hook in (AutoScaleLRHook, HealthHook, SafeResumeHook)})
     )
     _warn_of(_register(OPTIM_WRAPPERS, {StepInBackwardOptimWrapper.__name__: StepInBackwardOptimWrapper}))
+    _own_scope(HOOKS).register_module(module=EmptyGroupsHook, force=True)
     _own_scope(OPTIMIZERS).register_module(name=ZERO, module=ZeroRedundancyOptimizer, force=True)
 
 

@@ -26,6 +26,8 @@ from mmopt_plugin.errors import ConfigError
 NAMES = "parameter_names"
 _LRS = ("lr", "initial_lr", "max_lr", "min_lr")  # the last two are OneCycle's
 _loading_by_name: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# The optimizers whose checkpoint lacked their empty groups, each with the number of groups that it had.
+PADDED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 def loads_by_name(optimizer: Optimizer) -> bool:
@@ -127,6 +129,7 @@ class NamedState:
         waiting = [group for group in optimizer.param_groups if not group["params"]]
         if len(empty) != len(waiting):
             empty = [_on_schedule(group, groups, old) for group in waiting]
+            PADDED[optimizer] = len(saved["param_groups"])
         sources = {True: iter(old), False: iter(empty)}
         return {**saved, "param_groups": [next(sources[bool(g["params"])]) for g in optimizer.param_groups]}
 
@@ -142,7 +145,7 @@ def _reordered(old: list[Group], keys: dict[str, Any], names: list[list[str]]) -
     by_members = {frozenset(group["params"]): group for group in old}
     if len(old) != sum(map(bool, names)):
         return old
-    groups = []
+    groups: list[Group] = []
     for place, members in enumerate(filter(None, names)):
         params = [keys[name] for name in members]
         if (source := by_members.get(frozenset(params))) is None:

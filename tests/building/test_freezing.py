@@ -14,7 +14,7 @@ from support.processes import Ranks
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
-from mmopt_plugin import ConfigError, build_optimizer, step_in_backward
+from mmopt_plugin import ConfigError, SafeResumeHook, build_optimizer, step_in_backward
 from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
 
 FROZEN = dict(custom_keys={"backbone": dict(requires_grad=False)})
@@ -181,6 +181,45 @@ def test_a_runners_checkpoint_without_a_group_for_frozen_weights_gives_them_the_
     schedulers[0].step()
     wrapper.load_state_dict(earlier.state_dict())
     assert [group["lr"] for group in wrapper.optimizer.param_groups] == pytest.approx([0.05, 0.005])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "head"),
+    [
+        (dict(type="CosineAnnealingLR", eta_min=0.005), {}),
+        (dict(type="CosineRestartLR", periods=[5, 5], restart_weights=[1, 0.5], eta_min=0), dict(lr_mult=2)),
+    ],
+)
+def test_a_runner_schedules_the_group_that_its_checkpoint_lacked(scheduler, head, tmp_path):
+    def run(name, constructor, **more):
+        model = toy.ToyRegressor()
+        model.backbone.requires_grad_(False)
+        rules = dict(custom_keys={**SLOW_BACKBONE["custom_keys"], "head.bias": head})
+        runner = Runner(
+            model,
+            str(tmp_path / name),
+            train_dataloader=torch.utils.data.DataLoader([(torch.ones(4), torch.ones(1))] * 8),
+            train_cfg=dict(by_epoch=False, max_iters=7),
+            optim_wrapper=dict(
+                optimizer=dict(type="SGD", lr=0.1), constructor=constructor, paramwise_cfg=rules
+            ),
+            param_scheduler=dict(scheduler, by_epoch=False),
+            default_hooks=dict(checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=3)),
+            custom_hooks=[Unfreeze()] * (name != "released"),
+            **more,
+        )
+        runner.train()
+        return [group["lr"] for group in runner.optim_wrapper.param_groups], model.state_dict()
+
+    def as_released(optim_wrapper_cfg, paramwise_cfg):
+        cfg = dict(optim_wrapper_cfg["optimizer"], constructor="ParamwiseConstructor")
+        return lambda model: OptimWrapper(build_optimizer(model, dict(cfg, paramwise_cfg=paramwise_cfg)))
+
+    SafeResumeHook()  # only for its loader, since mmengine's fails on torch 2.6 and later
+    run("released", as_released)
+    start = str(tmp_path / "released/iter_3.pth")
+    resumed = run("resumed", "ParamwiseConstructor", resume=True, load_from=start)
+    torch.testing.assert_close(resumed, run("whole", "ParamwiseConstructor"))
 
 
 def test_prodigy_gets_no_empty_group_of_another_lr():
