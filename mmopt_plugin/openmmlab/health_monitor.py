@@ -64,17 +64,15 @@ class HealthMonitor(Hook):
         self._has_warned = False
 
     def before_train(self, runner: Any) -> None:
-        self._names = {
-            weight: name for name, weight in unwrap(self._model or runner.model).named_parameters()
-        }
+        named = unwrap(self._model or runner.model).named_parameters()
+        self._names: dict[Tensor, str] = {weight: name for name, weight in named}
         self._wrappers = wrappers_of(runner)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
         self._peak_lrs: dict[str, float] = {}
         self._first_sizes: dict[str, float] = {}
         for name, wrapper in self._wrappers.items():
-            self._peak_lrs[name] = max(
-                Schedule(runner, name).unscheduled("lr", wrapper.optimizer.param_groups)
-            )
+            lrs = Schedule(runner, name).unscheduled("lr", wrapper.optimizer.param_groups)
+            self._peak_lrs[name] = max(lrs)
             if samples := samples_of(wrapper.optimizer):
                 self._first_sizes[name] = float(_sums(samples)[:, 1].sum())
             self._log(runner, name, skipped_steps=self.skipped_steps[name])

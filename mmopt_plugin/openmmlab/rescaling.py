@@ -70,10 +70,6 @@ class Schedule:
             group[APPLIED_RATIO] = ratio
 
 
-def rescale_schedule(runner: Any, wrapper_name: str, key: str, factors: Sequence[float]) -> None:
-    Schedule(runner, wrapper_name).rescale(key, factors)
-
-
 def _owed_to_eta_min(schedulers: list[Any], key: str, dataloader: Any) -> float:
     """Return the part of the current value that does not scale, because ``eta_min`` is absolute.
 
