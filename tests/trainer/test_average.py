@@ -22,7 +22,9 @@ from mmopt_plugin.trainer.cli import main
 pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
 
 
-@pytest.mark.parametrize(("every", "updates"), [(1, range(1, 8)), (3, [1, 3, 6, 7])])
+@pytest.mark.parametrize(
+    ("every", "updates"), [pytest.param(1, range(1, 8), marks=pytest.mark.slow), (3, [1, 3, 6, 7])]
+)
 def test_fewer_updates_have_the_matching_rate_and_resume_exactly(every, updates, tmp_path):
     options = {**SHORT, "max_steps": 7, "save_model_steps": 1, "ema_rate": 0.3, "ema_every": every}
     options |= {"model.num_layers": 1, "gradient_accumulation_steps": 1}

@@ -44,7 +44,9 @@ def whole(tmp_path_factory):
     return work_dir
 
 
-@pytest.mark.parametrize(("name", "step", "status"), [("SIGTERM", 4, 143), ("SIGINT", 6, 130)])
+@pytest.mark.parametrize(
+    ("name", "step", "status"), [("SIGTERM", 4, 143), pytest.param("SIGINT", 6, 130, marks=pytest.mark.slow)]
+)
 def test_a_signal_finishes_the_update_saves_and_resumes_exactly(name, step, status, whole, tmp_path, capsys):
     assert main(arguments(tmp_path, struck(UNSAVED, mishap(step, name)))) == status
     assert f"--resume continues from {tmp_path / f'iter_{step}.pth'}" in capsys.readouterr().err

@@ -189,7 +189,7 @@ def test_format_version_1_still_resumes(tmp_path):
     torch.testing.assert_close(exported(tmp_path)[name], expected["ema_state_dict"][name], rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Lion8bit"])
+@pytest.mark.parametrize("name", [pytest.param("AdamW", marks=SLOW), "Lion8bit"])
 def test_groups_and_arguments_follow_the_config_on_resume(name, tmp_path):
     optimizer = dict(_delete_=True, type=name, lr=1e-3, constructor="ParamwiseConstructor")
     train(tmp_path, {**SHORT, "max_steps": 2, "optimizer": dict(optimizer, betas=(0.5, 0.6))})
@@ -216,6 +216,7 @@ def test_muons_sorting_follows_the_config_on_resume(tmp_path, capsys):
     assert {group["split"] for group in groups if "to_q.weight" in group["params"][0]} == {2}
 
 
+@SLOW
 def test_a_larger_share_holds_out_no_trained_digit(tmp_path):
     train(tmp_path, {**SHORT, "max_steps": 1, "data.validation_share": 0.001})
     train(tmp_path, {**SHORT, "max_steps": 2, "data.validation_share": 0.002}, "--resume")

@@ -34,6 +34,7 @@ def test_it_is_the_same_run_and_resumes_exactly(more, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "resumed", 6)
 
 
+@pytest.mark.slow
 def test_it_clips_logs_the_true_norm_and_resumes_exactly(tmp_path):
     """Plain descent shows the size of what was stepped by."""
     options = {**IN_BACKWARD, "gradient_accumulation_steps": 2, "gradient_clip": 0.01, "auto_lr": None}

@@ -110,6 +110,7 @@ def test_early_stopping_ends_the_run_at_one_step_however_it_is_resumed(tmp_path)
     assert train(whole, {**options, "custom_hooks": [dict(hook, patience=3)]}, "--resume")["steps"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["in the step", "while drawing"])
 def test_a_signal_saves_before_any_picture_is_drawn(when, tmp_path):
     passes = []
@@ -173,6 +174,7 @@ def test_early_stopping_needs_a_held_out_loss(tmp_path, capsys):
     assert "data.validation_share" in refusal(capsys, tmp_path, {"custom_hooks": hooks}, "--dry-run")
 
 
+@pytest.mark.slow
 def test_no_room_for_samples_does_not_end_the_run(tmp_path, capsys):
     def out_of_memory(module, _):
         if not module.training and not (tmp_path / "run/transformer").exists():
@@ -185,6 +187,7 @@ def test_no_room_for_samples_does_not_end_the_run(tmp_path, capsys):
     assert_same_run(tmp_path / "plain", tmp_path / "run", 6)
 
 
+@pytest.mark.slow
 def test_the_log_says_what_ends_the_run(tmp_path, capsys):
     train(tmp_path, {"max_steps": 2000, "num_epochs": 1, "train_batch_size": 900, "model.num_layers": 1})
     output = capsys.readouterr().out
