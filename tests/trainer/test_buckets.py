@@ -124,8 +124,8 @@ def test_flips_and_captions_are_drawn_anew_each_epoch(pipelines, tmp_path):
 
 def test_kohyas_repeats_need_a_choice_and_spare_held_out_pictures(pipelines, tmp_path):
     root = tmp_path / "kohya"
-    for name in ("3_sks dog", "1_dog", "5_held out"):
-        write_noise(root / name, [(32, 32)])
+    for name, side in (("3_sks dog", 32), ("1_dog", 32), ("5_held out", 40)):
+        write_noise(root / name, [(side, side)])
     options = {"data.validation_root": root / "5_held out"}
     with pytest.raises(ConfigError, match=r"3_sks dog 3 times.*folder_repeats"):
         task_of("sana", pipelines["sana"], root, tmp_path, **options)[1].examples()

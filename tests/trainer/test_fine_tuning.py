@@ -176,6 +176,15 @@ def test_a_held_out_picture_keeps_its_caption_and_its_noise(pipelines, photos, t
     torch.testing.assert_close(later_batch, batch, rtol=0, atol=0)
 
 
+def test_a_picture_copied_into_the_validation_root_is_not_trained_on(pipelines, photos, tmp_path, caplog):
+    caplog.set_level("INFO", "mmopt_plugin")
+    options = {"data.validation_root": shutil.copytree(photos / "pets", tmp_path / "held out")}
+    examples = task_of("sana", pipelines["sana"], photos, tmp_path, **options)[1].examples()
+    assert (len(examples), examples.held_out) == (3, [3])
+    assert not any(torch.equal(examples[index][0], examples[3][0]) for index in range(3))
+    assert not examples.split.trained & examples.split.held_out and "pets/a cat.png" in caplog.text
+
+
 def test_a_warm_cache_opens_no_picture_and_drops_leftovers(pipelines, photos, tmp_path, monkeypatch):
     def first_latent():
         return task_of("pixart", pipelines["pixart"], photos, tmp_path)[1].examples()[0][0]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmopt_plugin.building.values import as_bool
 from mmopt_plugin.errors import ConfigError, first_few
+from mmopt_plugin.log import logger
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
@@ -82,14 +83,19 @@ def _split(
         held_out = _named_within(other, images) or _named_within(
             other, scan_image_folder(other, data, "data.validation_root", cache.has_file)
         )
-        learnt = earlier.trained - earlier.held_out
+        # A resumed run may finish, even if an earlier release had it train on a copy of a held-out picture.
+        learnt = earlier.trained - earlier.held_out if history.is_resumed else earlier.trained
         if known := [name for name, image in held_out.items() if marks_of(image)[0] in learnt]:
             raise ConfigError(
                 f"data.validation_root: the model has already trained on {first_few(known)}, so its loss "
                 "there would hide memorising. Hold out only pictures that it has not seen."
             )
-    taken = {image.path.resolve() for image in held_out.values()}
-    if not (trained := [image for image in images if image.path.resolve() not in taken]):
+    contents = {marks_of(image)[0] for image in held_out.values()}
+    paths = {image.path.resolve() for image in held_out.values()}
+    left_out = {name: image for name, image in named.items() if marks[name][0] in contents}
+    if copies := [name for name, image in left_out.items() if image.path.resolve() not in paths]:
+        logger.info("These are copies of held-out pictures, and are not trained on: %s.", first_few(copies))
+    if not (trained := [image for name, image in named.items() if name not in left_out]):
         raise ConfigError("data.validation_root holds every picture of data.root: none is left to train.")
     return trained, held_out, earlier.after(map(marks_of, trained), map(marks_of, held_out.values()))
 
