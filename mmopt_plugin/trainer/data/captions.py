@@ -64,8 +64,8 @@ class Captions:
                 raise NoCaptionError(f"its caption, {path.name}, is empty")
         if text := self._json_caption(image):
             return text
-        if text := image.stem if rules.captions_from_names else rules.default_caption:
-            return text
+        if fallback := image.stem if rules.captions_from_names else rules.default_caption:
+            return fallback
         if image in self._listed:
             raise NoCaptionError("its caption in the metadata is empty")
         if text := other_layouts.kohya_folder(image)[1]:

@@ -10,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 
-from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.errors import ConfigError, printable
 from mmopt_plugin.log import logger, warn
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, pad_texts
@@ -71,7 +71,8 @@ class FineTuning(Task):
     def blank_transformer(self) -> Transformer:
         self._start.check_transformer_exists()
         if self._config.model and not (self._pretrained.is_on_disk or self._start.transformer_folder):
-            logger.info("load_from (%s) is not a folder here, so model is described.", self._start.pipeline)
+            name = printable(self._start.pipeline)
+            logger.info("load_from (%s) is not a folder here, so model is described.", name)
             return build_transformer(self._config.model)
         return from_architecture(self.pretrained_architecture())
 

@@ -65,6 +65,7 @@ class Task(Protocol):
 
     def check_base(self, digest: str | None, asked_by: str) -> None:
         """Refuse adapters that were trained on another frozen model than the one that was loaded."""
+        return
 
     def empty_caption(self) -> Tensor:
         """Return the empty caption's features, padded as Sana's and PixArt's own classes keep them."""
