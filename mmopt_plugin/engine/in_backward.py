@@ -194,13 +194,25 @@ class BackwardHooks:
         self._end_of_backward = weakref.ref(callback := self._on_end_of_backward)
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
+    def _await_outer_backward(self, checkpoint: Any) -> None:
+        """Wait for the end of the pass around a reentrant checkpoint, from the first node that follows it.
+
+        torch 2.4 would never call a hook on the checkpoint's own node, which is running already.
+        """
+
+        def resume(_: Any) -> None:
+            for handle in handles:
+                handle.remove()
+            self._await_end_of_backward()
+
+        self._end_of_backward = weakref.ref(resume)
+        handles = [node.register_prehook(resume) for node, _ in checkpoint.next_functions if node is not None]
+
     @torch._disable_dynamo
     def _on_end_of_backward(self) -> None:
         with self._lock:
             if (outer := torch._C._current_autograd_node()) is not None:
-                # Only the inner pass of a reentrant checkpoint has ended. Wait for the one around it.
-                self._end_of_backward = weakref.ref(hook := lambda *_: self._await_end_of_backward())
-                outer.register_hook(hook)
+                self._await_outer_backward(outer)  # only the inner pass of a reentrant checkpoint has ended
                 return
             self._end_of_backward = None
             try:
