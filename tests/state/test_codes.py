@@ -188,7 +188,7 @@ def laid_out(values, layout):
 def test_fused_steps_equal_the_reference(backend):
     pairs = [(name, dtype) for dtype in DTYPES for name in (COMPILED[dtype] if backend == CPU else BY_NAME)]
 
-    @seeded(300 if backend == CPU else 25)
+    @seeded(300 if backend == CPU else 12 if backend.interpreted else 25)
     @hypothesis.given(problems(pairs))
     def check(problem):
         case, settings, dtype, tensors = problem

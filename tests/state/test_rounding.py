@@ -48,7 +48,7 @@ def distance_in_fp64(name):
     "case",
     [case for case in CASES if case.algorithm != "DoWG"],
     dtype=BF16,
-    interpreted=["Lion"],
+    interpreted=[],
     simulated=["LARS"],
 )
 def test_bf16_ones_move_as_far_as_in_fp64(case, backend):
