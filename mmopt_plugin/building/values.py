@@ -48,8 +48,8 @@ def convert(key: str, value: Any, types: set[Any]) -> Any:
         if _NUMERAL.fullmatch(text := value.strip()):
             is_whole = float not in types and text.lstrip("+-").isdecimal()
             value = as_int(key, value) if is_whole else as_float(key, value)
-        else:
-            value = parse_value(text)
+        elif isinstance(value := parse_value(text), list | tuple):
+            value = [str(item) if type(item) is int else item for item in value]  # "(0, 0.99)" has two floats
     if isinstance(value, list | tuple):
         if types & {float, int, bool} and not types & _SEQUENCES:
             raise ConfigError(

@@ -45,7 +45,7 @@ def test_each_of_ours_from_its_own_defaults_written_as_text(name):
             dict(lr="1e-4", betas=["0.9", 0.95], eps="1E-10", amsgrad="true", foreach="None"),
             dict(lr=1e-4, betas=(0.9, 0.95), eps=1e-10, amsgrad=True),
         ),
-        (torch.optim.Adam, dict(betas="(0.8, 0.9)", fused="false"), dict(betas=(0.8, 0.9), fused=False)),
+        (torch.optim.Adam, dict(betas="(0, 0.9)", fused="false"), dict(betas=(0.0, 0.9), fused=False)),
         (
             torch.optim.SGD,
             dict(lr=" 1 ", momentum="0.9", nesterov="yes"),
