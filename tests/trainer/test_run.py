@@ -41,6 +41,14 @@ from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.plots import CURVES, draw_losses
 from mmopt_plugin.trainer.tasks.digits import Digits
 
+ONE_FOR_EACH_ALGORITHM = [
+    "digits/pixart_came.py",
+    *(
+        f"digits/sana_{name}.py"
+        for name in ("adamw8bit", "lion8bit", "dowg8bit", "lars8bit", "cautious_muon")
+    ),
+]
+
 
 def digits_task(name, options):
     config = parse_config(read_config(find_config(name), {**options, "work_dir": "unused"}))
@@ -159,7 +167,7 @@ def test_each_config_trains_previews_stops_and_resumes(name, pipelines, photos, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SHIPPED if "digits/" in name and not DEMO.endswith(name)])
+@pytest.mark.parametrize("name", ONE_FOR_EACH_ALGORITHM)
 def test_the_loss_clearly_falls(name, tmp_path):
     train_unfused(tmp_path, {"max_steps": 100, "train_batch_size": 16}, cfg=name)
     losses = checkpoint(tmp_path, 100)["losses"]
