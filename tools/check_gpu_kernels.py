@@ -1,7 +1,7 @@
-"""Compile every Triton kernel variant for NVIDIA and AMD, without a GPU, and inspect the generated code.
+"""Compile variants of the Triton kernels for NVIDIA and AMD, without a GPU, and inspect the generated code.
 
 Fails if a kernel spills registers, needs more than 128 of them on sm_90, uses an atomic, or leaves the loads
-of an aligned sweep unvectorised.
+of an aligned pass unvectorised.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from mmopt_plugin.optimizers import OPTIMIZERS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LAYOUTS = ("aligned", "unaligned", "channels_last")
-SWEEP = re.compile("_(measure|update|descend)")
+PASS = re.compile("_(measure|update|descend)")
 # Lengths of a row, and of a block, that bring out each shape of chunk. The usual one comes first.
 ROWS = (2048, 4, 16, 64)
 CODED_ROWS = (*ROWS, 4096)
@@ -120,20 +120,20 @@ def compile_step(variant: Variant) -> list[tuple[str, Any]]:
     kernels = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        label = options["STAGE"].__name__ if "STAGE" in options else kernel.__name__
+        label = options["FUNCTION"].__name__ if "FUNCTION" in options else kernel.__name__
         kernels.append((label, kernel.warmup(*args, grid=grid, **options)))
 
     triton.runtime.driver.set_active(TargetOnlyDriver(variant.target))
     batch.launch, batch.runs_on = compile_only, lambda device: True
     newton_schulz.product_dtype = functools.cache(lambda device: torch.bfloat16)  # as on all three targets
-    engine.verified_backend = lambda algorithm, info, group: ("triton", None)  # that check must launch
+    engine.kernel_failure = lambda algorithm, info, group: None  # that check must launch
     OPTIMIZERS[name]([param], lr=0.1, backend="triton", **settings).step()  # type: ignore[call-arg]
     return kernels
 
 
 @functools.cache  # variants share kernels
 def resources(kernel: Any) -> tuple[int, int]:
-    """A thread's registers, and how much it spills."""
+    """Return a thread's registers, and how many bytes it spills."""
     if "amdgcn" in kernel.asm:
         fields = dict(re.findall(r"\.(vgpr_count|private_segment_fixed_size): +(\d+)", kernel.asm["amdgcn"]))
         return int(fields["vgpr_count"]), int(fields["private_segment_fixed_size"])
@@ -148,7 +148,7 @@ def resources(kernel: Any) -> tuple[int, int]:
 
 
 def narrow_accesses(ttgir: str, is_4bit: bool) -> Iterator[str]:
-    """Loads and stores of whole chunks whose layout gives a thread fewer than four adjacent elements."""
+    """Yield the loads and stores of whole chunks that give a thread fewer than four adjacent elements."""
     widths = dict(re.findall(r"(#blocked\d*) = #ttg.blocked<\{sizePerThread = \[\d+, (\d+)\]", ttgir))
     accesses = re.findall(r"tt\.(load|store) .*: tensor<\d+x(\d+)x!tt\.ptr<(\w+)>, (#blocked\d*)>", ttgir)
     chunk_width = max((int(columns) for _, columns, _, _ in accesses), default=0)
@@ -168,7 +168,7 @@ def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
         yield f"needs {registers} registers"
     if re.search(r"\b(atom|red)\.|_atomic_", code):
         yield "uses an atomic"
-    if variant.layout == "aligned" and SWEEP.match(label):
+    if variant.layout == "aligned" and PASS.match(label):
         is_4bit = variant.case.endswith("4bit")
         yield from (f"has a narrow {access}" for access in narrow_accesses(kernel.asm["ttgir"], is_4bit))
         wide = (
@@ -186,24 +186,25 @@ def faults_of(label: str, kernel: Any, variant: Variant) -> Iterator[str]:
 
 def check(variant: Variant) -> list[str]:
     kernels = compile_step(variant)
-    registers = " ".join(str(resources(kernel)[0]) for label, kernel in kernels if SWEEP.match(label))
-    print(f"{variant}: {len(kernels)} kernels; registers of the sweeps: {registers}", flush=True)
+    registers = " ".join(str(resources(kernel)[0]) for label, kernel in kernels if PASS.match(label))
+    print(f"{variant}: {len(kernels)} kernels; registers of the passes: {registers}", flush=True)
     return [f"{variant}: {label} {fault}" for label, k in kernels for fault in faults_of(label, k, variant)]
 
 
-def variants_of(
-    cases: list[str], dtypes: list[str], layouts: list[str], targets: list[str], spread: bool
-) -> Iterator[Variant]:
-    forms = list(itertools.product(dtypes, layouts))
-    for (shift, target), (number, case) in itertools.product(enumerate(targets), enumerate(cases)):
-        usual, *others = CASES[case][2]
-        if not spread:
-            yield from (Variant(case, n, *form, target) for n in (usual, *others) for form in forms)
-            continue
-        turn = shift + number
-        yield Variant(case, usual, *forms[turn % len(forms)], target)
-        if others:
-            yield Variant(case, others[turn % len(others)], *forms[(turn + 4) % len(forms)], target)
+def pairwise_sample(variants: list[Variant], versions: list[str]) -> list[tuple[Variant, str]]:
+    """Choose few variants, each with a version of Triton, in which any two possible values meet.
+
+    The values are those of the case, the row's length, the dtype, the layout, the target and the version.
+    """
+    pairs = {
+        (variant, version): set(itertools.combinations(enumerate(map(str, (*variant, version))), 2))
+        for variant, version in itertools.product(variants, versions)
+    }
+    missing, sample = set().union(*pairs.values()), []
+    while missing:
+        sample.append(max(pairs, key=lambda candidate: len(pairs[candidate] & missing)))
+        missing -= pairs[sample[-1]]
+    return sample
 
 
 def main() -> int:
@@ -213,17 +214,23 @@ def main() -> int:
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument(
-        "--capabilities", nargs="+", type=int, help="NVIDIA's alone: 90 means --targets sm_90"
-    )
-    parser.add_argument(
-        "--spread",
-        action="store_true",
-        help="per target, each case in its usual shape and one other, dtypes in turn",
+        "--sample",
+        nargs="+",
+        metavar="VERSION",
+        help="compile only this Triton's share of a pairwise sample, which these versions divide among them",
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    targets = [f"sm_{number}" for number in args.capabilities] if args.capabilities else args.targets
-    variants = list(variants_of(args.cases, args.dtypes, args.layouts, targets, args.spread))
+    variants = [
+        Variant(case, *others)
+        for case in args.cases
+        for others in itertools.product(CASES[case][2], args.dtypes, args.layouts, args.targets)
+    ]
+    if args.sample:
+        if triton.__version__ not in args.sample:
+            parser.error(f"--sample does not list this Triton, which is {triton.__version__}")
+        sample = pairwise_sample(variants, args.sample)
+        variants = [variant for variant, version in sample if version == triton.__version__]
     with ProcessPoolExecutor(args.jobs) as pool:
         faults = [fault for found in pool.map(check, variants) for fault in found]
     print(*faults, f"Triton {triton.__version__}: {len(variants)} variants, {len(faults)} faults", sep="\n")

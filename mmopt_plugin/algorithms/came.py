@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends.reference.view import View, assign, in_fp32, is_finite
-from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Passes, Rule
+from mmopt_plugin.backends.hand_written import CameKernel
+from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, in_fp32, is_finite
+from mmopt_plugin.backends.rule import Passes, Rule
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY, Code, Int4Code
@@ -64,10 +65,6 @@ def _agreement(m: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return mask, torch.stack([mask.sum(), g.count_nonzero()])
 
 
-def _agreeing_share(counts: Tensor) -> Tensor:
-    return (counts[0] / counts[1].clamp_min(1)).clamp_min_(LEAST_AGREEMENT)
-
-
 def _descend(
     view: View, h: Hyperparameters, direction: Tensor, factor: Tensor, ok: Tensor, gain: float
 ) -> None:
@@ -99,7 +96,7 @@ def _unfactored(view: View, h: Hyperparameters, *, ams_bound: bool, cautious: bo
     factor = ok
     if cautious:
         (counts,) = yield (_agreement(m, _gradient(view, h))[1],)
-        m, factor = _agreement(m, _gradient(view, h))[0].mul_(m), ok / _agreeing_share(counts)
+        m, factor = _agreement(m, _gradient(view, h))[0].mul_(m), ok / agreeing_share(counts[0], counts[1])
     _descend(view, h, m, factor, ok, h.m_correction)
 
 
@@ -178,13 +175,14 @@ def _factored(view: View, h: Hyperparameters, *, stack: bool, ams_bound: bool, c
     confidence = residual_column.rsqrt_().mul_(sums[0].sqrt()).mul_(ok)
     if cautious:
         direction.mul_(_agreement(m, _gradient(view, h))[0])
-        confidence.div_(_agreeing_share(counts[0]))
+        confidence.div_(agreeing_share(counts[0][0], counts[0][1]))
     del m
     view.pause()  # frees a decoded momentum before the weight is widened
     _descend(view, h, direction, confidence, ok, h.m_correction * h.residual_correction / math.sqrt(rows))
 
 
 def layout_of(shape: Shape, factoring: str) -> Layout:
+    """Return how a ``factoring`` rule keeps the statistics of a weight of this shape."""
     if len(shape) < 2:
         return "unfactored"
     if len(shape) == 2 or factoring == "rows":
@@ -234,15 +232,13 @@ def _rule(shape: Shape, group: Group, state: State, *, bits: int | None) -> Rule
         specs["max_exp_avg_sq"] = StateSpec(shape, optional=True)
 
     if ams_bound or not group.get("weight_decouple", True):
-        return Rule(
-            reference, specs, sums, unfused_because="ams_bound and weight_decouple=False have no kernel"
-        )
-    if layout == "stack":
-        return Rule(
-            reference, specs, sums, unfused_because="trailing factoring has kernels for 2-D weights only"
-        )
-    kernel = f"{'limited_' * bool(group.get('step_limit'))}{'cautious_' * cautious}came_{layout}"
-    return Rule(reference, specs, sums, kernel, full, small, by_matrix=layout == "matrix")
+        reason = "ams_bound and weight_decouple=False have no kernel"
+    elif layout == "stack":
+        reason = "trailing factoring has kernels for 2-D weights only"
+    else:
+        kernel = CameKernel(layout == "matrix", bool(cautious), limited=bool(group.get("step_limit")))
+        return Rule(reference, specs, sums, kernel, full, small, by_matrix=kernel.factored)
+    return Rule(reference, specs, sums, unfused_because=reason)
 
 
 def _hyperparameters(group: Group) -> Hyperparameters:

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.algorithms.adamw import adamw
-from mmopt_plugin.backends.reference.view import View, assign, is_finite
-from mmopt_plugin.backends.rule import LEAST_AGREEMENT, ROW_EPS, ROW_RATE, IterationSpec, Passes, Rule
+from mmopt_plugin.backends.hand_written import ROW_EPS, ROW_RATE, MuonKernel
+from mmopt_plugin.backends.newton_schulz import NewtonSchulz
+from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, is_finite
+from mmopt_plugin.backends.rule import Passes, Rule
 from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
@@ -70,7 +72,7 @@ def _reference(view: View, h: Hyperparameters) -> Passes:
     factor.mul_((before / after.clamp_min(TINY)).sqrt())
     if h.cautious:
         direction.mul_(mask)
-        factor.div_((agreeing / nonzero.clamp_min(1)).clamp_min_(LEAST_AGREEMENT))
+        factor.div_(agreeing_share(agreeing, nonzero))
     del mask
     view.descend(direction.nan_to_num_(0.0, 0.0, 0.0), factor.where(ok, 0.0), h.lr, h.lr * h.decay, ok)
 
@@ -110,15 +112,15 @@ def _rule(shape: Shape, group: Group, state: State) -> Rule:
         "momentum_buffer": StateSpec(shape, int8_code(shape, group) if _is_quantised(group) else None),
         "exp_avg_sq_row": StateSpec(shape[:1], optional=True),  # torch's Muon has none
     }
-    iteration = IterationSpec(group["split"], group["ns_steps"])
     return Rule(
         _reference,
         specs,
-        ((1,), (4,)),
-        "muon",
-        ("momentum_buffer",),
-        ("exp_avg_sq_row",),
-        iteration=iteration,
+        sums=((1,), (4,)),
+        kernel=MuonKernel(),
+        full_state=("momentum_buffer",),
+        small_state=("exp_avg_sq_row",),
+        matrix_function=NewtonSchulz(group["ns_steps"]),
+        matrix_count=group["split"],
     )
 
 
@@ -153,7 +155,7 @@ MUON = Algorithm(
     structure=lambda group: tuple(map(group.get, ("use_muon", "split", "ns_steps", "cautious"))),
     for_weight=lambda param, *others: _for_weight(tuple(param.shape), *others),
     at_step=_ADAMW[32].at_step,
-    # One round of the iteration, since each further one in bf16 spreads a last bit's difference.
+    # One Newton-Schulz step, since each further one in bf16 spreads a last bit's difference.
     probe_settings=dict(momentum=0.8, ns_steps=1, split=1, adamw_betas=(0.7, 0.9), adamw_eps=1e-3),
     is_quantised=_is_quantised,
     modes=("cautious",),

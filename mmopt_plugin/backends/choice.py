@@ -25,7 +25,10 @@ _CURES = {
 
 
 def load(backend: str) -> ModuleType:
-    """It has ``variant_of``, ``describe`` and ``Batch``; if fused, also ``runs_on`` and ``unsupported``."""
+    """Import a back end's module.
+
+    It has ``variant_of``, ``describe`` and ``Batch``; if fused, also ``runs_on`` and ``unsupported``.
+    """
     if backend == "triton":
         version = importlib.import_module("triton").__version__
         if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
@@ -44,7 +47,7 @@ def import_failure(backend: str) -> str | None:
 
 
 def choose(requested: str, rule: Rule, weight: Tensor, grad: Tensor | None) -> tuple[str, str | None]:
-    """The back end for one local weight, and the reason if that is the reference path unasked."""
+    """Choose the back end for one local weight, and give the reason if that is the reference unasked."""
     if requested == "reference":
         return requested, None
     backend = BY_DEVICE.get(weight.device.type) if requested == "auto" else requested

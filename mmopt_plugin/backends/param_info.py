@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends.rule import Elementwise, Rule
+from mmopt_plugin.backends.rule import Kernel, Rule
 from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.state.spec import arithmetic_dtype
 
@@ -19,20 +19,21 @@ PITCH = 16
 
 
 def padded(size: int) -> int:
+    """Round a size up to a multiple of ``PITCH``."""
     return -(-size // PITCH) * PITCH
 
 
 class Variant(NamedTuple):
-    """Weights of one variant run on the same compiled kernels."""
+    """A kernel with the dtypes and layouts that it is compiled for. Weights of one variant share it."""
 
-    kernel: Elementwise | str
+    kernel: Kernel
     weight_dtype: torch.dtype
     formats: tuple[str, ...] = ()  # of the full-size states
     stochastic_codes: tuple[bool, ...] = ()  # likewise
     small_states: int = 0
     channels_last: tuple[bool, bool] = (False, False)  # whether the weight and its gradient need reordering
     aligned: bool = False
-    work_dtype: torch.dtype | None = None  # for a rule with an iteration
+    work_dtype: torch.dtype | None = None  # for a rule with a matrix function
 
     @property
     def is_coded(self) -> bool:
@@ -62,6 +63,8 @@ class ParamInfo:
     backend: str = "reference"
     fallback_reason: str | None = None
     kernels_fail: bool = False  # the reason lies in the installation, and not in the weight
+    kernels_disagree: bool = False  # with the reference, in the check at first use
+    is_copied: bool = False  # the CPU's kernels step it through a contiguous copy
     batch_key: Any = None  # weights with the same key share their launches; None if it has no elements
     row: Any = None  # what its back end's `describe` gave: for the kernels, its row in their table
 
@@ -86,7 +89,7 @@ class Inputs(NamedTuple):
     steps: np.ndarray
     hyperparameters: np.ndarray  # float64; the first column is the lr
     device_lrs: Sequence[Tensor | None]  # those that the host would have to wait for; empty if there are none
-    work: Sequence[Tensor] = ()  # flat, for a rule with an iteration
+    work: Sequence[Tensor] = ()  # flat, for a rule with a matrix function
 
     def take(self, rows: np.ndarray) -> Inputs:
         lrs = self.device_lrs and [self.device_lrs[row] for row in rows]
@@ -102,5 +105,5 @@ class Batch(Protocol):
 
     def begin(self, inputs: Inputs) -> None: ...
 
-    def run(self, phase: int) -> None:
-        """Do all that comes after reduction ``phase - 1`` and before reduction ``phase``."""
+    def run(self, pass_index: int) -> None:
+        """Run a pass and the decision before it. With nothing to wait for, later passes may run early."""

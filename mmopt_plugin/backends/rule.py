@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from mmopt_plugin.backends.hand_written import HandWritten
 from mmopt_plugin.state.codes import BlockCode, Code
 from mmopt_plugin.state.spec import StateSpec
 
@@ -16,8 +18,6 @@ Passes = Generator[Sequence[Tensor], Sequence[Tensor], None]
 # A cautious step is divided by the share of elements that it moves, or by this if that is less. When a
 # gradient changes sign, only a few elements agree with it, and they must not take the whole tensor's step.
 LEAST_AGREEMENT = 0.25
-# Muon's running mean of each row's squares: the newest one's share, and what is added to its root.
-ROW_RATE, ROW_EPS = 0.05, 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,41 +54,60 @@ class Elementwise:
         return f"{self.advance.__module__.rpartition('.')[2]}_{self.advance.__name__.strip('_')}"
 
 
-class IterationSpec(NamedTuple):
-    """Muon's iteration, which runs on the weight's work tensor between its first two passes."""
-
-    parts: int  # the weight's rows are cut into this many matrices
-    steps: int
+Kernel = Elementwise | HandWritten
 
 
-def fits_kernels(kernel: Elementwise | str, full_states: int, small_states: int) -> bool:
+class MatrixFunction(Protocol):
+    """A function of whole matrices, which runs on a weight's work tensor between its first two passes.
+
+    It must hash and sort, so that matrices with equal functions can be stacked in one order on all ranks.
+    """
+
+    def work_dtype(self, weight_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        """Return the dtype of the work tensor."""
+
+    def operations(self, rows: int, columns: int) -> int:
+        """Count the multiplications and additions for one matrix."""
+
+    def temporaries(self, rows: int, columns: int) -> int:
+        """Count the elements that it needs for one matrix, besides that matrix."""
+
+    def apply_(self, stack: Tensor) -> None:
+        """Replace each matrix of a stack by its result."""
+
+
+def fits_kernels(kernel: Kernel, full_states: int, small_states: int) -> bool:
+    """Tell whether a row of the kernels' table has room for this many states."""
     return full_states <= 2 and small_states <= (2 if isinstance(kernel, Elementwise) else 4)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """
+    """One weight's update: the state that it keeps, its equations in plain torch, and its kernel.
+
     Attributes:
         reference: the update in plain torch, given a ``View`` and the hyperparameters.
         state: all that the weight keeps, by key.
         sums: for each ``yield`` of the reference, the sizes of its vectors. Kernels produce the same.
-        kernel: elementwise math, or the name of hand-written kernels; or None, for ``unfused_because``.
+        kernel: elementwise math, or a hand-written kernel; or None, for ``unfused_because``.
         full_state: the kernels' states of the weight's size, at most two. Each has its own format, but
             those that are coded share their blocks.
         small_state: their other states, in fp32: at most four, or two scalars for elementwise math.
         by_matrix: the kernels need the weight's rows and columns, even if its state has no blocks.
-        iteration: if there is one, the passes get a work tensor of the weight's size.
+        matrix_function: if there is one, the passes get a work tensor of the weight's size.
+        matrix_count: the weight's rows are cut into this many matrices for that function.
     """
 
     reference: Callable[[Any, Any], Passes]
     state: dict[str, StateSpec]
     sums: tuple[tuple[int, ...], ...]
-    kernel: Elementwise | str | None = None
+    kernel: Kernel | None = None
     full_state: tuple[str, ...] = ()
     small_state: tuple[str, ...] = ()
     by_matrix: bool = False
     unfused_because: str | None = None
-    iteration: IterationSpec | None = None
+    matrix_function: MatrixFunction | None = None
+    matrix_count: int = 1
 
     def __post_init__(self) -> None:
         codes = [spec.code for spec in self.state.values() if spec.code]

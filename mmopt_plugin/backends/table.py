@@ -1,8 +1,7 @@
 """The table that describes many tensors to one kernel launch. Both fused back ends read it.
 
-A tensor is rows by columns, and a tile is a run of rows. A kernel is a sequence of stages. Even stages
-sweep a tile and leave its partial sums, which are then added in tile order, so results never depend on
-scheduling. Odd stages run once per tensor, and turn those sums into factors for the next sweep.
+It has a row of integers for each tensor: addresses, sizes, and what rounding needs. The kernels see each
+tensor as rows by columns, which they cut into tiles.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends.newton_schulz import work_dtype
 from mmopt_plugin.backends.param_info import PITCH, Inputs, ParamInfo, Variant, padded
 from mmopt_plugin.backends.rule import Rule
 from mmopt_plugin.state.codes import BlockCode, HalfCode
@@ -31,7 +29,7 @@ FIELDS = (
     # Sizes. A tensor without rows of its own is cut into rows of `flat_columns`, the last one short.
     *("sums_0_size", "sums_1_size", "rows", "columns", "numel", "block", "tile_rows", "tiles"),
     *("global_rows", "global_numel", "sharded"),
-    # For channels_last: the size of dimension 1, and of all those behind it.
+    # For channels_last on a GPU: the size of dimension 1, and of all those behind it.
     *("channels", "positions"),
     # Rounding. `scale_eps` holds the bits of an fp32.
     *("stochastic", "rounding_key", "first_element", "counter", "step", "scale_eps"),
@@ -46,14 +44,16 @@ class TableRow(NamedTuple):
 
     fields: bytes
     workspace: Tensor
+    param: Tensor
 
 
 def has_rows(rule: Rule) -> bool:
-    return rule.by_matrix or bool(rule.iteration) or any(rule.codes)
+    """Tell whether the kernels need the weight's own rows. Otherwise they cut it up as they like."""
+    return rule.by_matrix or bool(rule.matrix_function) or any(rule.codes)
 
 
 def needs_row_major(rule: Rule, param: Any) -> bool:
-    """Whether the kernels must visit a weight's elements in row-major order, and so need contiguous state.
+    """Tell whether the kernels must visit a weight's elements in row-major order, with contiguous state.
 
     Blocks, columns and random bits go by that order. Without them, a ``channels_last`` weight whose gradient
     and state are ``channels_last`` too is simply stepped in the order of its memory.
@@ -74,11 +74,12 @@ def variant_of(info: ParamInfo) -> Variant:
         # `choice` lets no third layout through.
         channels_last = not info.weight.is_contiguous(), not info.grad.is_contiguous()
     dtype, small_states = info.param.dtype, len(rule.small_state)
-    work = work_dtype(dtype, info.weight.device) if rule.iteration else None
+    work = rule.matrix_function.work_dtype(dtype, info.weight.device) if rule.matrix_function else None
     return Variant(rule.kernel, dtype, formats, stochastic, small_states, channels_last, work_dtype=work)
 
 
 def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dict[str, int]:
+    """Return the fields of a weight's row that are not addresses."""
     shard, code = info.shard, next(filter(None, info.rule.codes), None)  # all have the same blocks
     numel = math.prod(shard.local_shape)
     columns = math.prod(shard.shape[1:]) if has_rows(info.rule) else flat_columns
@@ -100,18 +101,19 @@ def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dic
         "rounding_key": info.rounding_key,
         "first_element": shard.first_element,
         "scale_eps": int(np.float32(code.eps).view(np.int32)) if isinstance(code, HalfCode) else 0,
-        **{f"sums_{phase}_size": sums.numel() for phase, sums in enumerate(info.sums)},
+        **{f"sums_{index}_size": sums.numel() for index, sums in enumerate(info.sums)},
     }
 
 
 def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> TableRow:
+    """Make a weight's row, and allocate its scratch and its tiles' partial sums."""
     fields, rule = sizes(info, flat_columns, rows_per_tile), info.rule
     # Scratch is PITCH scalars; a matrix adds two vectors over its columns and two over its rows.
     scratch = PITCH + rule.by_matrix * 2 * (padded(fields["columns"]) + padded(fields["rows"]))
     workspace = info.outcome.new_zeros(scratch + fields["tiles"] * max(map(len, info.sums)))
 
     tensors = {"weight": info.weight, "outcome": info.outcome, "scratch": workspace}
-    tensors.update({f"sums_{phase}": sums for phase, sums in enumerate(info.sums)})
+    tensors.update({f"sums_{index}": sums for index, sums in enumerate(info.sums)})
     tensors.update({f"small_{index}": info.state[name] for index, name in enumerate(rule.small_state)})
     for index, name in enumerate(rule.full_state):
         tensors[f"state_{index}"] = info.state[name]
@@ -121,7 +123,8 @@ def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> 
     fields["partials"] = fields["scratch"] + 4 * scratch
     for index in range(2):  # the elementwise driver always has two scalars: lend it those that a rule lacks
         fields.setdefault(f"small_{index}", fields["scratch"] + 4 * (PITCH - 1 - index))
-    return TableRow(np.array([fields.get(name, 0) for name in FIELDS], np.int64).tobytes(), workspace)
+    row = np.array([fields.get(name, 0) for name in FIELDS], np.int64)
+    return TableRow(row.tobytes(), workspace, info.param)
 
 
 def join(rows: Sequence[TableRow]) -> np.ndarray:
@@ -129,7 +132,7 @@ def join(rows: Sequence[TableRow]) -> np.ndarray:
 
 
 def tiles_of(table: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each tile of these rows of the table, in order: its row, and its number within that tensor."""
+    """List the tiles of these rows of the table: each one's row, and its number within that tensor."""
     counts = table["tiles"][rows]
     return np.repeat(rows, counts), np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 

@@ -5,7 +5,7 @@ Besides these, the math may use ``+ - * /``, ``<`` and ``>``, and call other fun
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ ValueTuple: TypeAlias = tuple[Values, ...]
 
 
 def ema(average: Tensor, value: Tensor, one_minus_beta: float) -> Tensor:
-    """Rounded to fp32, ``1 − β`` keeps the digits that ``β`` itself would lose."""
+    """Advance a running mean. Rounded to fp32, ``1 − β`` keeps the digits that ``β`` itself would lose."""
     return average.lerp(value, one_minus_beta)
 
 
@@ -31,7 +31,7 @@ def where(condition: Tensor | bool, chosen: Values, otherwise: Values) -> Values
 
 
 def sign(fresh: Tensor) -> Tensor:
-    """Give it a value that you don't use again, since it may be overwritten."""
+    """Return the signs. Give it a value that you don't use again, since it may be overwritten."""
     return fresh.sign_()
 
 
@@ -47,22 +47,13 @@ def minimum(values: Tensor, most: Values) -> Tensor:
     return values.clamp_max(most)
 
 
-def with_helpers(functions: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
-    """The functions, and all those that they call."""
-    found = list(functions)
-    for function in found:  # the list grows meanwhile
-        used = map(function.__globals__.get, function.__code__.co_names)
-        found += [each for each in used if isinstance(each, FunctionType) and each not in found]
-    return found
-
-
 def translate(
     function: Callable[..., Any],
     words: Mapping[str, Any],
     compile_: Callable[..., Any],
     constant: Callable[..., Any],
 ) -> Any:
-    """The same code with a back end's ``words`` for ours, and likewise the functions that it calls."""
+    """Compile a function, and those that it calls, with a back end's ``words`` in place of ours."""
     scope = {**function.__globals__, **words}
     for name in set(function.__code__.co_names) - words.keys():
         if isinstance(scope.get(name), FunctionType):
@@ -100,7 +91,7 @@ def _padded_decide(h: Values, sums: ValueTuple, scalars: ValueTuple) -> ValueTup
 
 
 def kernel_functions(math: Elementwise, states: int, scalars: int) -> list[Callable[..., Any]]:
-    """``math.functions`` as the fused drivers call them, ready for ``translate``."""
+    """Adapt ``math.functions`` to the fused drivers' calls, ready for ``translate``."""
     bound = dict(
         ADVANCE=math.advance, MEASURE=math.measure, DECIDE=math.decide, STATES=states, SCALARS=scalars
     )

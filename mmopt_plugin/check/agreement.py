@@ -18,11 +18,13 @@ _LR = 0.01
 _SETTINGS: dict[str, dict[str, Any]] = {
     "DoWG": dict(lr=1.0, r_epsilon=1.0),
     "LARS": dict(lr=1.0, momentum=0.9, max_unorm=0.2),
-    "Muon": dict(lr=5 * _LR, ns_steps=1),  # each further round in bf16 spreads a last bit's difference
+    "Muon": dict(lr=5 * _LR, ns_steps=1),  # each further step in bf16 spreads a last bit's difference
 }
 
 
 class Finding(NamedTuple):
+    """One row of the report: which back end stepped a class, why, and whether it was right."""
+
     backend: str
     reason: str
     verdict: str
@@ -30,6 +32,7 @@ class Finding(NamedTuple):
 
 
 def compare(name: str, dtype: torch.dtype, device: str) -> Finding:
+    """Step a class on its own choice of back end and on the reference path, and compare the two."""
     try:
         optimizer, moved = _train(name, dtype, device, "auto")
         _, expected = _train(name, dtype, device, "reference")
@@ -37,7 +40,7 @@ def compare(name: str, dtype: torch.dtype, device: str) -> Finding:
         return Finding("none", f"{type(error).__name__}: {error}", "FAILED to step", has_failed=True)
     backend = ", ".join(report.backends(optimizer))
     reason = "; ".join(report.fallback_reasons(optimizer)) or f"the kernels for {device} run here"
-    if "disagrees with the reference" in reason:  # the check at first use saw it first
+    if report.has_wrong_kernel(optimizer):
         return Finding(backend, reason, "DISAGREES, so it is not used", has_failed=True)
     worst = max(map(difference, moved, expected))
     if worst > TOLERANCE:

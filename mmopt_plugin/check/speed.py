@@ -17,7 +17,7 @@ COLUMNS = ("optimizer", "back end", "step, ms", "step / fused AdamW's", "state, 
 _WIDTH = 1152  # PixArt-XL/2's and Sana-0.6B's
 # Weights, gradients and two optimizers' state take 24 B. The rest is for temporaries and other programs.
 _BYTES_PER_PARAMETER = 48
-_ROUNDS = 7
+_REPEATS = 7
 
 
 def shapes_within(free_bytes: float, most_blocks: int) -> list[tuple[int, ...]]:
@@ -47,7 +47,7 @@ def rows(
     adamw = torch.optim.AdamW(params, lr=1e-6, fused=True)
 
     def row(title: str, optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
-        times = timing.interleave({"adamw": adamw.step, "own": optimizer.step}, _ROUNDS, device)
+        times = timing.interleave({"adamw": adamw.step, "own": optimizer.step}, _REPEATS, device)
         return (
             title,
             ", ".join(report.backends(optimizer)),

@@ -35,14 +35,14 @@ def seconds(step: Step, device: str) -> float:
 
 
 def interleave(
-    steps: Mapping[str, Step], rounds: int, device: str, prepare: Callable[[str], None] | None = None
+    steps: Mapping[str, Step], repeats: int, device: str, prepare: Callable[[str], None] | None = None
 ) -> dict[str, list[float]]:
     """Time the steps in turn, again and again, so that a noisy moment hits all of them alike.
 
     ``prepare`` runs before each step, with its name, and is not timed.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(2 + rounds):
+    for _ in range(2 + repeats):
         for name, step in steps.items():
             if prepare:
                 prepare(name)

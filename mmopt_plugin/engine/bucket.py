@@ -18,8 +18,8 @@ from mmopt_plugin.backends.param_info import Batch, Inputs, ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm, State
 from mmopt_plugin.engine.fingerprint import Fingerprint
 from mmopt_plugin.engine.history import outside_inference_mode
-from mmopt_plugin.engine.orthogonalization import Iteration, Matrices, split_into_rounds
 from mmopt_plugin.engine.settings import Settings
+from mmopt_plugin.engine.whole_matrices import Matrices, Round, split_into_rounds
 from mmopt_plugin.state import sharding
 
 _STEP = itemgetter("step")
@@ -49,7 +49,7 @@ def assign_backend(info: ParamInfo, backend: str, algorithm: Algorithm) -> None:
 
 
 class Bucket:
-    """It is kept for the next step of the same weights, which then costs the host little."""
+    """The weights that one call steps. It is kept for their next step, which then costs the host little."""
 
     def __init__(self, algorithm: Algorithm, infos: list[ParamInfo]) -> None:
         self.infos, self._at_step = infos, algorithm.at_step
@@ -60,12 +60,12 @@ class Bucket:
         self._fingerprint = Fingerprint.join([info.fingerprint for info in infos])
         self._checked_settings: list[Settings] = []
         self._tabled_settings: list[Settings] = []
-        self._rounds: list[_Round] | None = None
+        self._runners: list[_PassRunner] | None = None
 
     def check(
         self, grads: Sequence[Any], settings: list[Settings], states: Mapping[Tensor, State]
     ) -> tuple[list[int], list[int]] | None:
-        """The gradients' addresses and the step counts, or None if any weight's ``ParamInfo`` is stale."""
+        """Return the gradients' addresses and the step counts, or None if any ``ParamInfo`` is stale."""
         if settings != self._checked_settings and [each.structure for each in settings] != self._structures:
             return None
         self._checked_settings = settings
@@ -79,36 +79,35 @@ class Bucket:
         return (addresses, steps) if found == self._fingerprint and set(map(type, steps)) == {int} else None
 
     def step(self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[Any]) -> None:
-        if (rounds := self._rounds) is None:
+        if (runners := self._runners) is None:
             with outside_inference_mode():
-                rounds = self._rounds = self._sort_into_rounds(type(settings[0].hyperparameters))
+                runners = self._runners = self._make_runners(type(settings[0].hyperparameters))
         steps = [step + 1 for step in steps]
         for state, step in zip(self._states, steps, strict=True):
             state["step"] = step
         inputs = self._inputs(addresses, steps, settings, lrs)
-        for each in rounds:
+        for each in runners:
             each.run(inputs)
-        shards = list(map(sharding.local, self._params)) if any(each.shards for each in rounds) else []
+        shards = list(map(sharding.local, self._params)) if any(each.shards for each in runners) else []
         _increment_versions(self._params + shards)
 
-    def _sort_into_rounds(self, hyperparameters: Any) -> list[_Round]:
-        """One round, but for the weights that Muon iterates: their work tensors must take turns."""
-        plain, iterated = {}, defaultdict(list)
+    def _make_runners(self, hyperparameters: Any) -> list[_PassRunner]:
+        """Give each round of matrices a runner, as their work tensors take turns, and all others one."""
+        plain, with_function = {}, defaultdict(list)
         for row, info in enumerate(self.infos):
-            if info.batch_key and info.rule.iteration:
-                iterated[info.weight.device, info.param.dtype, info.shard.mesh, info.shard.placements].append(
-                    row
-                )
+            if info.batch_key and info.rule.matrix_function:
+                key = info.weight.device, info.param.dtype, info.shard.mesh, info.shard.placements
+                with_function[key].append(row)
             elif info.batch_key:
                 plain[row] = info
-        rounds = [plain] if plain else []
-        for (device, *_), rows in iterated.items():
+        runners = [_PassRunner(plain, hyperparameters)] if plain else []
+        for (device, *_), rows in with_function.items():
             infos = [self.infos[row] for row in rows]
-            weights = [Matrices.of(info.shard.shape, info.rule.iteration) for info in infos]
+            weights = [Matrices.of(info.shard.shape, info.rule) for info in infos]
             ranks = group.size() if (group := infos[0].shard.group) else 1
             for places in split_into_rounds(weights, ranks, device):
-                rounds.append({rows[place]: infos[place] for place in places})
-        return [_Round(members, hyperparameters) for members in rounds]
+                runners.append(_PassRunner({rows[place]: infos[place] for place in places}, hyperparameters))
+        return runners
 
     def _inputs(
         self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[float | Tensor]
@@ -131,8 +130,8 @@ class Bucket:
         return Inputs(np.array(addresses, np.int64), counts, table, device_lrs)
 
 
-class _Round:
-    """Weights that go through their passes side by side. ``members`` has them by their row in the bucket."""
+class _PassRunner:
+    """Takes weights through their passes side by side. ``members`` has them by their row in the bucket."""
 
     def __init__(self, members: dict[int, ParamInfo], hyperparameters: Any) -> None:
         rows: dict[Any, list[int]] = defaultdict(list)
@@ -142,8 +141,8 @@ class _Round:
             if key.is_sharded:
                 shards[key.device, info.sums[0].dtype, info.shard.mesh, info.shard.placements].append(info)
         self.shards, self._rows = list(shards.values()), list(members)
-        self._phases = 1 + max(key.reductions for key in rows)
-        self._iteration = Iteration(list(members.values())) if info.rule.iteration else None
+        self._passes = 1 + max(key.reductions for key in rows)
+        self._round = Round(list(members.values())) if info.rule.matrix_function else None
         self._batches: list[tuple[Batch, np.ndarray]] = []
         # The reference goes last, so that a GPU runs the fused kernels while the host issues its operations.
         for key in sorted(rows, key=lambda key: key.backend == "reference"):
@@ -152,25 +151,25 @@ class _Round:
             self._batches.append((batch, np.array(rows[key])))
 
     def run(self, inputs: Inputs) -> None:
-        if self._iteration:
-            buffer, tensors = self._iteration.allocate()
+        if self._round:
+            buffer, tensors = self._round.allocate()
             work = dict(zip(self._rows, tensors, strict=True))
         for batch, rows in self._batches:
-            own = inputs.take(rows) if len(rows) < len(inputs.steps) or self._iteration else inputs
-            batch.begin(own._replace(work=[work[row] for row in rows]) if self._iteration else own)
-        if not self.shards and not self._iteration:
+            own = inputs.take(rows) if len(rows) < len(inputs.steps) or self._round else inputs
+            batch.begin(own._replace(work=[work[row] for row in rows]) if self._round else own)
+        if not self.shards and not self._round:
             for batch, _ in self._batches:
-                for phase in range(self._phases):
-                    batch.run(phase)
+                for index in range(self._passes):
+                    batch.run(index)
             return
-        for phase in range(self._phases):
+        for index in range(self._passes):
             for batch, _ in self._batches:
-                batch.run(phase)
+                batch.run(index)
             for infos in self.shards:
-                if sums := [info.sums[phase] for info in infos if phase < len(info.sums)]:
-                    sharding.all_reduce(sums, infos[0].shard, reach_replicas=phase == 0)
-            if self._iteration and phase == 0:
-                self._iteration.run(buffer)
+                if sums := [info.sums[index] for info in infos if index < len(info.sums)]:
+                    sharding.all_reduce(sums, infos[0].shard, reach_replicas=index == 0)
+            if self._round and index == 0:
+                self._round.run(buffer)
 
 
 def _increment_versions(tensors: list[Tensor]) -> None:

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmopt_plugin import log
 from mmopt_plugin.backends import choice, table
 from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.engine import notices
 from mmopt_plugin.engine.algorithm import Algorithm, Group, describe_parameter, role_of
 from mmopt_plugin.engine.bucket import Bucket, assign_backend
-from mmopt_plugin.engine.first_use import verified_backend
+from mmopt_plugin.engine.first_use import kernel_failure
 from mmopt_plugin.engine.flattening import Flattening
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.settings import Settings, SettingsReader
@@ -31,6 +32,10 @@ from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.state.storage import convert_state, with_memory
 
 _ONE_TILE = 1 << 17  # elements that the CPU back end steps in one call, which no Python handler can interrupt
+_COPIES = (
+    "steps channels_last weights on the CPU through contiguous copies, one weight at a time. The result is "
+    "the same, but the step takes a few times as long as on contiguous weights."
+)
 
 States = MutableMapping[Tensor, dict[str, Any]]
 
@@ -85,9 +90,8 @@ class Engine:
         self._refuse_graph_capture()
         # Holding signals takes a third as long as stepping one small weight, which needs no holding.
         info = self._infos.get(id(params[0])) if len(params) == 1 else None
-        is_one_call = (
-            info and info.backend == "cpu" and info.shard.mesh is None and info.param.numel() <= _ONE_TILE
-        )
+        is_direct = info and info.backend == "cpu" and info.shard.mesh is None and not info.is_copied
+        is_one_call = is_direct and params[0].numel() <= _ONE_TILE
         with self._lock, nullcontext() if is_one_call else HeldSignals(), torch.no_grad():
             infos, grads, settings, lrs = [], [], [], []
             for param in params:
@@ -230,12 +234,15 @@ class Engine:
         rounding = parameter_key(group["seed"], index), group["stochastic_rounding"]
         info = ParamInfo(param, state, shard, rule, *rounding, self.history.outcome_of(index, param.device))
         info.index, info.structure, info.fallback_reason = index, settings.structure, reason
-        if backend == "triton":
-            backend, info.fallback_reason = verified_backend(algorithm, info, group)
-            info.kernels_fail = backend == "reference"
+        if backend == "triton" and (failure := kernel_failure(algorithm, info, group)):
+            backend, info.fallback_reason = "reference", failure.reason
+            info.kernels_fail, info.kernels_disagree = True, failure.disagrees
         elif reason and (native := choice.BY_DEVICE.get(param.device.type)):
             info.kernels_fail = choice.import_failure(native) is not None
         assign_backend(info, backend, algorithm)
+        info.is_copied = backend == "cpu" and any(info.batch_key.variant.channels_last)
+        if info.is_copied and self.history.is_first_mention(_COPIES):
+            log.logger.warning(f"{self._name} {_COPIES}")
         states[param] = state
         return info
 

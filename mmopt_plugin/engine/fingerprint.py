@@ -21,7 +21,7 @@ _DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
 
 
 class Fingerprint(NamedTuple):
-    """Of any number of weights. It holds none of their tensors, which the user may move or free."""
+    """The addresses, layouts and dtypes of some weights' tensors. It keeps none of the tensors alive."""
 
     weights: list[tuple[Any, ...]]  # for each property of a weight or its gradient, a value for each weight
     state_addresses: list[int]
@@ -33,7 +33,7 @@ class Fingerprint(NamedTuple):
     def take(
         cls, weights: Sequence[Any], grads: Sequence[Any], states: Sequence[Any], is_ours: list[bool]
     ) -> tuple[Fingerprint, list[int]]:
-        """With the gradients' addresses, which may differ in every step."""
+        """Take the fingerprint. The gradients' addresses, which may always change, come apart."""
         tensors = list(compress(chain.from_iterable(map(dict.values, states)), is_ours))
         ids = list(map(id, tensors))
         kinds: list[Any] = list(map(type, grads))
@@ -55,7 +55,7 @@ class Fingerprint(NamedTuple):
         return cls(list(map(tuple, properties)), *of_state, is_ours), addresses
 
     def transposed(self) -> Fingerprint:
-        """A single weight's is kept with its properties in one tuple, since those are quick to join."""
+        """Swap between a tuple for each property and one for each weight, which are quick to join."""
         return self._replace(weights=list(zip(*self.weights, strict=True)))
 
     @classmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,25 +22,33 @@ _TOLERANCE = 0.05  # a few flipped signs or roundings pass; a wrong row, block o
 _LR = 0.05  # large steps, so that errors show in bf16 too
 _ROWS = {"cuda": 261, "cpu": 19}  # on a GPU they span several chunks; the interpreter is slow
 _NO_COMPILER = re.compile(r"C compiler|Python\.h|\b(gcc|cc|clang)\b")
-_failures: dict[tuple[torch.device, Variant, int, int], str | None] = {}
 
 
-def verified_backend(algorithm: Algorithm, info: ParamInfo, group: Group) -> tuple[str, str | None]:
-    """``"triton"`` if this weight's kernels work here, else ``"reference"`` and the reason."""
+class Failure(NamedTuple):
+    """Why a kernel cannot be used."""
+
+    reason: str
+    disagrees: bool  # it ran and gave a wrong result, where other failures did not run
+
+
+_failures: dict[tuple[torch.device, Variant, int, int], Failure | None] = {}
+
+
+def kernel_failure(algorithm: Algorithm, info: ParamInfo, group: Group) -> Failure | None:
+    """Check this weight's Triton kernel, once in a process. Returns None if it works here."""
     device, (variant, columns, block) = info.weight.device, choice.load("triton").probe_of(info)
     if (key := (device, variant, columns, block)) not in _failures:
         _failures[key] = _failure(algorithm, variant, device, columns, {**group, "block_size": block})
-    if (failure := _failures[key]) is None:
-        return "triton", None
-    reason = f"the Triton kernel '{variant.kernel}' for {variant.weight_dtype} on {device} {failure}"
-    if group["backend"] == "triton":
-        raise RuntimeError(f"backend='triton' cannot run: {reason}.")
-    return "reference", reason
+    if (failure := _failures[key]) and group["backend"] == "triton":
+        raise RuntimeError(f"backend='triton' cannot run: {failure.reason}.")
+    return failure
 
 
 def _failure(
     algorithm: Algorithm, variant: Variant, device: torch.device, columns: int, group: Group
-) -> str | None:
+) -> Failure | None:
+    kernel = f"the Triton kernel '{variant.kernel}' for {variant.weight_dtype} on {device}"
+    cure = "Another version of Triton may work"
     probe = {**group, "weight_decay": 0.1, **algorithm.probe_settings}
     probe["min_8bit_size"] = 0 if variant.is_coded else 1 << 62
     expected = _probe(algorithm, variant, device, columns, probe, "reference")
@@ -48,20 +57,19 @@ def _failure(
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, its compilers and the driver have no common exception
-        cure = "Another version of Triton may work"
         if _NO_COMPILER.search(str(error)):
             cure = "Triton needs a C compiler and Python's headers: install gcc and python3-dev, or set CC"
-        return f"failed to compile or run ({type(error).__name__}: {error}). {cure}"
+        return Failure(f"{kernel} failed to compile or run ({type(error).__name__}: {error}). {cure}", False)
     for name, values in expected.items():
         if not (actual[name] - values).norm() <= _TOLERANCE * values.norm():
-            return f"disagrees with the reference on {name}. Another version of Triton may work"
+            return Failure(f"{kernel} disagrees with the reference on {name}. {cure}", True)
     return None
 
 
 def _probe(
     algorithm: Algorithm, variant: Variant, device: torch.device, columns: int, group: Group, backend: str
 ) -> dict[str, Tensor]:
-    """Three steps on a small tensor of this variant, the second with a bad gradient."""
+    """Take three steps on a small tensor of this variant, the second with a bad gradient."""
     rows = _ROWS[device.type]
     for shape in ((rows, columns), (rows * columns,)):  # the second, if it is a vector's variant
         param = torch.zeros(shape, dtype=variant.weight_dtype, device=device)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
-from mmopt_plugin.backends import choice, newton_schulz
-from mmopt_plugin.engine.orthogonalization import Matrices, peak_elements
+from mmopt_plugin.backends import choice
 from mmopt_plugin.engine.state_size import nbytes, trained_rules
+from mmopt_plugin.engine.whole_matrices import Matrices, peak_elements
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import local
 
@@ -22,12 +23,9 @@ def _trained(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:
     return [(p, group) for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
-def _tensor_bytes(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return value.numel() * value.element_size()
-    if isinstance(value, dict):
-        value = list(value.values())
-    return sum(map(_tensor_bytes, value)) if isinstance(value, (list, tuple)) else 0
+def _stored_bytes(optimizer: Optimizer) -> int:
+    leaves = tree_leaves(list(optimizer.state.values()))
+    return sum(leaf.numel() * leaf.element_size() for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def state_bytes(optimizer: Optimizer) -> int | None:
@@ -39,7 +37,7 @@ def state_bytes(optimizer: Optimizer) -> int | None:
         rules = trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state)
         return sum(nbytes(rule, param) for param, _, rule in rules)
     if optimizer.state:
-        return _tensor_bytes(dict(optimizer.state))
+        return _stored_bytes(optimizer)
     # Other optimizers only show their state by stepping: let a twin step, one weight of each kind. Most
     # can do without storage; the rest, such as mmpretrain's LARS, read a norm on the host.
     alike = defaultdict(list)
@@ -53,6 +51,7 @@ def state_bytes(optimizer: Optimizer) -> int | None:
 
 
 def _twin_bytes(optimizer: Optimizer, param: Tensor, group: dict[str, Any], device: str) -> int:
+    """Step a copy of the optimizer on one made-up weight like ``param``, and count its state's bytes."""
     twin_param = torch.ones(param.shape, dtype=param.dtype, device=device, requires_grad=True)
     twin_param.grad = torch.ones_like(twin_param)
     unfused: dict[str, Any] = {key: False for key in ("fused", "foreach") if key in group}
@@ -63,26 +62,27 @@ def _twin_bytes(optimizer: Optimizer, param: Tensor, group: dict[str, Any], devi
     if hasattr(twin, "train"):  # a schedule-free optimizer refuses to step otherwise
         twin.train()
     twin.step()
-    return _tensor_bytes(dict(twin.state))
+    return _stored_bytes(twin)
 
 
-def _iterated(optimizer: Optimizer) -> list[tuple[Tensor, Matrices]]:
+def _matrices(optimizer: Optimizer) -> list[tuple[Tensor, Matrices]]:
     engine = engine_of(optimizer)
     rules = trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state) if engine else ()
-    return [(p, Matrices.of(tuple(p.shape), rule.iteration)) for p, _, rule in rules if rule.iteration]
+    return [(p, Matrices.of(tuple(p.shape), rule)) for p, _, rule in rules if rule.matrix_function]
 
 
 def iteration_operations(optimizer: Optimizer) -> int:
-    """The multiplications and additions of Muon's iteration in one step, over all shards. Otherwise 0."""
-    return sum(matrices.operations for _, matrices in _iterated(optimizer))
+    """Count the multiplications and additions of Newton-Schulz in one step, over all shards, or 0."""
+    return sum(matrices.operations for _, matrices in _matrices(optimizer))
 
 
 def iteration_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1) -> int:
-    """The temporaries of Muon's iteration on each process, with the weights on that device. Otherwise 0."""
-    if not (iterated := _iterated(optimizer)):
+    """Count the bytes of Newton-Schulz's temporaries on each process, with weights on that device, or 0."""
+    if not (found := _matrices(optimizer)):
         return 0
-    size = newton_schulz.work_dtype(iterated[0][0].dtype, device).itemsize
-    return size * peak_elements([matrices for _, matrices in iterated], shards, device)
+    params, weights = zip(*found, strict=True)
+    size = weights[0].function.work_dtype(params[0].dtype, device).itemsize
+    return size * peak_elements(weights, shards, device)
 
 
 def backends(optimizer: Optimizer) -> dict[str, int]:
@@ -103,6 +103,13 @@ def fallback_reasons(optimizer: Optimizer) -> dict[str, int]:
         if reason:
             counts[reason] += param.numel()
     return dict(counts)
+
+
+def has_wrong_kernel(optimizer: Optimizer) -> bool:
+    """Tell whether the check at first use found that a weight's kernel disagrees with the reference."""
+    engine = engine_of(optimizer)
+    infos = [engine.info_of(param) for param, _ in _trained(optimizer)] if engine else []
+    return any(info and info.kernels_disagree for info in infos)
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ DITHER_STRIDE, DITHER_PERIOD = 2531, 4096  # their ratio is near the golden one,
 
 
 def dither(step: int) -> float:
-    """A fraction that covers (0, 1) evenly over the steps. Added before truncating, it has no bias."""
+    """Return a fraction that covers (0, 1) evenly over the steps. Added before truncating, it has no bias."""
     return (step * DITHER_STRIDE % DITHER_PERIOD + 0.5) / DITHER_PERIOD
 
 
@@ -29,7 +29,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _blocks(block_size: int, tensors: Sequence[Tensor], scales: Tensor) -> Iterator[Sequence[Tensor]]:
-    """The rows' whole blocks, then their short last ones, as views that broadcast with their scales."""
+    """Yield the rows' whole blocks, then their short last ones, as views that broadcast with their scales."""
     tensors = [_as_rows(tensor) for tensor in tensors]
     whole, rest = divmod(tensors[0].shape[1], block_size)
     if whole + bool(rest) == 1:
@@ -54,7 +54,7 @@ def _scale_shape(shape: Sequence[int], block_size: int) -> tuple[int, ...]:
 
 
 def _shares_of_peaks(values: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """Each magnitude over the largest in its block, and those largest ones."""
+    """Divide each magnitude by the largest in its block, and return those largest ones too."""
     shares = values.abs().float().contiguous()
     scales = shares.new_empty(_scale_shape(values.shape, block_size))
     for block, scale in _blocks(block_size, [shares], scales):
@@ -71,7 +71,9 @@ def _scaled(values: Tensor, scales: Tensor, block_size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Int8Code:
-    """``value = scale · code · |code| / 127²``, where ``scale`` is the block's largest magnitude.
+    """Signed values in 8 bits, with a scale for each block.
+
+    ``value = scale · code · |code| / 127²``, where ``scale`` is the block's largest magnitude.
 
     Squaring spends the codes on small values, where most of a momentum's entries lie.
 
@@ -90,7 +92,7 @@ class Int8Code:
     def encode(
         self, values: Tensor, words: Tensor | None = None, *, idle: Tensor | None = None, step: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """Codes and scales: rounded to the nearest code, or without bias if random ``words`` are given.
+        """Return codes and scales, rounded to the nearest code, or without bias if ``words`` are given.
 
         ``idle`` has the old code's magnitude for each element whose gradient is 0, and −1 for the others.
         It is overwritten.
@@ -114,7 +116,9 @@ class Int8Code:
 
 @dataclass(frozen=True)
 class Int4Code:
-    """``value = scale · code / 7``, rounded stochastically, with two codes of a row in each byte.
+    """Signed values in 4 bits, with a scale for each block.
+
+    ``value = scale · code / 7``, rounded stochastically, with two codes of a row in each byte.
 
     A code is four bits in two's complement, and the low ones come first. Each row starts on a new byte, and
     so does each block, since ``block_size`` is even.
@@ -145,7 +149,7 @@ class Int4Code:
 
 @dataclass(frozen=True)
 class LogCode:
-    """For values of one sign and any size: 255 levels from a block's smallest value to its largest, and 0.
+    """Values of one sign and any size in 8 bits: 255 levels from a block's smallest to its largest, and 0.
 
     The levels are evenly spaced fp32 bit patterns, which is close to a logarithm and alike on every device.
     A block's two scales are its largest and its smallest value. A value under 2⁻²⁰ of the largest is raised
@@ -187,7 +191,10 @@ class LogCode:
 
 @dataclass(frozen=True)
 class HalfCode:
-    """``value = scale · fp16``, with one scale per row that puts its largest magnitude at fp16's top."""
+    """Signed values in fp16, with a scale for each row.
+
+    ``value = scale · fp16``, with one scale per row that puts its largest magnitude at fp16's top.
+    """
 
     eps: float = 0.0
     stochastic: ClassVar[bool] = False
@@ -211,5 +218,5 @@ Code = BlockCode | HalfCode
 
 
 def stored_shape(code: Code | None, shape: Sequence[int]) -> tuple[int, ...]:
-    """That of the tensor which holds values of this shape in this format."""
+    """Return the shape of the tensor that holds values of this shape in this format."""
     return (shape[0], -(-math.prod(shape[1:]) // 2)) if isinstance(code, Int4Code) else tuple(shape)

@@ -18,7 +18,7 @@ _UNREAD_SETTINGS = (
 
 
 def bitsandbytes_overrides(param: Tensor) -> dict[str, Any]:
-    """What bitsandbytes' ``GlobalOptimManager`` holds for this weight, in our settings.
+    """Translate what bitsandbytes' ``GlobalOptimManager`` holds for this weight into our settings.
 
     Its ``StableEmbedding`` and peft's LoRA+ ask for 32-bit state in that way.
     """
@@ -62,7 +62,10 @@ def identify(group: Mapping[str, Any], keys: set[str]) -> str:
 
 
 def may_be_adam(group: Mapping[str, Any]) -> bool:
-    """Older torch saves Adam's groups and AdamW's alike, although the two decay differently."""
+    """Tell whether a saved group with weight decay could be Adam's as well as AdamW's.
+
+    Older torch saves Adam's groups and AdamW's alike, although the two decay differently.
+    """
     is_named = "algorithm" in group or "decoupled_weight_decay" in group
     return "amsgrad" in group and bool(group.get("weight_decay")) and not is_named
 
@@ -72,12 +75,12 @@ def plain_group(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_number(value: Any) -> Any:
-    """torch keeps its step counts in tensors, and allows them for the betas."""
+    """Turn a tensor of one element into a number. torch keeps step counts so, and allows it for betas."""
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def plain_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """With bitsandbytes' two numbered states decoded, under torch's names for Adam's."""
+    """Decode bitsandbytes' two numbered states, and give them torch's names for Adam's."""
     plain = {key: value for key, value in _unnested(state).items() if value is not None}
     for unread in ("RMS", "unorm_vec"):
         plain.pop(unread, None)

@@ -13,12 +13,12 @@ from torch import Tensor
 MIX_1 = 0x85EBCA6B
 MIX_2 = 0xC2B2AE35
 FP16_SMALLEST_NORMAL = 2.0**-14
-LINE = 1024  # counters come in aligned lines of this many, which share the hash's first stage
+LINE = 1024  # counters come in aligned lines of this many, which share the hash's first shift and xor
 _WORD = 0xFFFFFFFF
 
 
 def _mix(word: Any) -> Any:
-    """Takes a Python int, or an int64 array: its products wrap, which keeps the low word."""
+    """Hash a Python int or an int64 array to 32 bits. An array's products wrap, which keeps the low word."""
     word = word & _WORD
     word = ((word ^ (word >> 16)) * MIX_1) & _WORD
     word = ((word ^ (word >> 13)) * MIX_2) & _WORD
@@ -30,7 +30,7 @@ def parameter_key(seed: int, parameter_index: int) -> int:
 
 
 def first_counter(key: Any, step: Any, first_element: Any) -> Any:
-    """The counter of a shard's first element in this step. Each further element adds one."""
+    """Return the counter of a shard's first element in this step. Each further element adds one."""
     return (_mix(key + _mix(step)) + first_element) & _WORD
 
 
@@ -43,7 +43,7 @@ def _signed(word: int) -> int:
 
 
 def _shift_right(words: Tensor, bits: int, out: Tensor | None) -> Tensor:
-    """By 8 bits or more. torch shifts only signed words, so the copies of the sign are masked off."""
+    """Shift unsigned words by 8 bits or more. torch shifts only signed ones, so the sign is masked off."""
     if words.is_mps:
         # Apple's GPUs have no shift in torch 2.4. The bits that stay fit into an fp32, so this is exact.
         shifted = (words & -(1 << bits)).float().mul_(2.0**-bits).int()
@@ -52,12 +52,12 @@ def _shift_right(words: Tensor, bits: int, out: Tensor | None) -> Tensor:
 
 
 def _fold(words: Tensor, bits: int, spare: Tensor | None = None) -> Tensor:
-    """``x ^= x >> bits``."""
+    """Compute ``x ^= x >> bits`` in place."""
     return words.bitwise_xor_(_shift_right(words, bits, spare))
 
 
 def high_words(runs: Sequence[tuple[int, int]], words: Tensor, spare: Tensor) -> Tensor:
-    """The hash but for its last stage, which leaves the high 16 bits alone, for several tensors at once.
+    """Hash the counters of several tensors at once, without the last xor, which spares the high 16 bits.
 
     Each run is a first counter and a number of lines. ``words`` and ``spare`` are int32, a row per line.
     """
@@ -71,7 +71,7 @@ def high_words(runs: Sequence[tuple[int, int]], words: Tensor, spare: Tensor) ->
 
 
 def random_words(counter: int, like: Tensor) -> Tensor:
-    """32 random bits per element, in row-major order. Weights use the high half, 8-bit codes the low."""
+    """Make 32 random bits per element, in row-major order. Weights use the high half, and codes the low."""
     lines = lines_covering(counter, like.numel())
     words, spare = (like.new_empty(lines, LINE, dtype=torch.int32) for _ in range(2))
     _fold(high_words([(counter, lines)], words, spare), 16, spare)

@@ -14,7 +14,7 @@ from mmopt_plugin.state.spec import Shape
 
 
 def dtensor_api() -> Any:
-    """The DTensor module if the program has loaded it, else None: then no tensor can be a DTensor."""
+    """Return the DTensor module if the program has loaded it, else None: then no tensor can be a DTensor."""
     for name in ("torch.distributed.tensor", "torch.distributed._tensor"):  # the second in torch 2.4
         if hasattr(sys.modules.get(name), "DTensor"):
             return sys.modules[name]
@@ -26,12 +26,12 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part. Call it under ``no_grad``."""
+    """Return this rank's part of a tensor. Call it under ``no_grad``."""
     return tensor.to_local() if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Gathered from all ranks, which must all call this."""
+    """Gather a tensor from all ranks, which must all call this."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
@@ -60,9 +60,9 @@ class Shard:
                 f"the placements {placements} are not supported: use Shard(0) on at most one mesh dimension "
                 "and Replicate() on the others, as fully_shard does by default"
             )
-        chunk = -(-shape[0] // mesh.size(split[0]))
-        first_row = min(chunk * mesh.get_local_rank(split[0]), shape[0])
-        local_shape = (min(chunk, shape[0] - first_row), *shape[1:])
+        rank_rows = -(-shape[0] // mesh.size(split[0]))
+        first_row = min(rank_rows * mesh.get_local_rank(split[0]), shape[0])
+        local_shape = (min(rank_rows, shape[0] - first_row), *shape[1:])
         if tuple(local(weight).shape) != local_shape:
             raise ValueError(
                 f"its shard has shape {tuple(local(weight).shape)}, not Shard(0)'s {local_shape}"
@@ -80,11 +80,11 @@ class Shard:
         return self.mesh.get_group(dims[0]) if dims and self.mesh.size(dims[0]) > 1 else None
 
     def local_part(self, shape: Shape) -> Shape:
-        """The local shape of a tensor whose dimension 0 is the weight's."""
+        """Return the local shape of a tensor whose dimension 0 is the weight's."""
         return (*self.local_shape[:1], *shape[1:])
 
     def take(self, tensor: Any) -> Tensor:
-        """This rank's rows, out of a whole tensor or of a DTensor that is sharded like the weight."""
+        """Return this rank's rows of a whole tensor, or of a DTensor that is sharded like the weight."""
         if is_dtensor(tensor):
             theirs = Shard.of(tensor)
             tensor = local(tensor)
@@ -100,7 +100,7 @@ class Shard:
         return tensor.narrow(0, self.first_row, self.local_shape[0])
 
     def wrap(self, rows: Tensor, shape: Shape) -> Tensor:
-        """The inverse of ``take``: distributed checkpoints need to know how state is sharded."""
+        """Make a DTensor of this rank's rows, since distributed checkpoints need to know the sharding."""
         if self.mesh is None:
             return rows
         stride = torch.empty(shape, device="meta").stride()

@@ -26,7 +26,8 @@ def scale_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """
+    """The shape, format and sharding of one state tensor.
+
     Attributes:
         shape: the global shape. A scalar is ``(1,)``, since hosts move 0-d state to the CPU.
         code: the compact format, if any. Its scales are stored under ``scale_key(name)``.
@@ -53,7 +54,7 @@ class StateSpec:
 
 
 def stored_code(state: Mapping[str, Any], name: str, shape: Shape) -> Code | None:
-    """The format that ``state[name]`` has now, which may differ from the declared one."""
+    """Return the format that ``state[name]`` has now, which may differ from the declared one."""
     if scale_key(name) not in state:
         return None
     if "block_size" not in state:

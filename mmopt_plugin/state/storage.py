@@ -29,7 +29,7 @@ def convert_state(
     copy: bool,
     contiguous: bool = False,
 ) -> dict[str, Any]:
-    """The declared state, created where it is missing. Without ``copy``, what already fits is reused.
+    """Return the state in its declared form, created where missing. Without ``copy``, what fits is reused.
 
     Full-size state takes the weight's memory format, as in torch, unless the kernels need it ``contiguous``.
     """
@@ -57,7 +57,7 @@ def convert_state(
 
 
 def with_memory(tensor: Tensor, what: str) -> Tensor:
-    """Offloading may free a tensor's memory and leave its shape. torch itself crashes on reading one."""
+    """Return a tensor, unless offloading has freed its memory. torch itself crashes on reading such a one."""
     rows = local(tensor)
     is_plain = type(rows) in (Tensor, torch.nn.Parameter) and not rows.is_meta
     if is_plain and rows.numel() and not rows.untyped_storage().nbytes():
@@ -133,7 +133,7 @@ def _placed(
     part: Shard,
     copy: bool,
 ) -> Tensor:
-    """On ``device``, with the strides of ``like`` or else contiguous, and sharded like ``part``."""
+    """Put rows on ``device``, with the strides of ``like`` or else contiguous, and sharded like ``part``."""
     if like is not None and not like.is_contiguous():
         layout = torch.empty_like(like, dtype=rows.dtype, device="meta")
         fits = rows.stride() == layout.stride()

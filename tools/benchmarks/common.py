@@ -37,14 +37,14 @@ def a_group_each(params: Sequence[Tensor]) -> list[dict[str, Any]]:
 
 
 def build(name: str, groups: Any, args: argparse.Namespace, **settings: Any) -> Any:
-    """With a named back end, so that a kernel which cannot run here is an error and not a slow figure."""
+    """Build an optimizer on a named back end, so that a kernel which cannot run is an error, not a figure."""
     backend = "triton" if args.device == "cuda" else "cpu"
     settings = {"lr": 1e-6, "backend": backend, **SETTINGS.get(name, {}), **settings, **dict(args.set)}
     return OPTIMIZERS[name](groups, **settings)
 
 
 def end_of_iteration(optimizer: Any, in_backward: bool, max_grad_norm: float | None) -> timing.Step:
-    """What a training loop calls after ``backward()``."""
+    """Return what a training loop calls after ``backward()``."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if in_backward:
         step_in_backward(optimizer, max_grad_norm=max_grad_norm or None)
@@ -72,7 +72,7 @@ class _ReadyGradient(torch.autograd.Function):
 
 
 def backward_pass(params: Sequence[Tensor], grads: Sequence[Any]) -> timing.Step:
-    """A real one, in which the gradients arrive one by one, from the last weight to the first."""
+    """Make a real backward pass, in which the gradients arrive one by one, from the last to the first."""
     loss = params[0].new_zeros(())
     for param, grad in zip(params, grads, strict=True):
         loss, param.grad = _ReadyGradient.apply(loss, param, grad), None

@@ -35,7 +35,7 @@ def _step_vector(lr: float, p: Tensor, g: Tensor, m: Tensor, v: Tensor) -> None:
 
 
 class CompiledCAME(torch.optim.Optimizer):
-    """Default betas, no decay, and Sana's factoring rule. Compiles once per shape."""
+    """Plain CAME under ``torch.compile``, with default betas, no decay, and Sana's factoring rule."""
 
     def __init__(self, params: Iterable[Any], lr: float) -> None:
         super().__init__(params, {"lr": lr})

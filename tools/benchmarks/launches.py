@@ -19,12 +19,12 @@ from tools.benchmarks.common import a_group_each, build, header, milliseconds, r
 from tools.benchmarks.reference import Cost
 from tools.model_shapes import Shape, shapes_of
 
-_BLOCKS_TO_FILL_A_CARD = 128
+_TILES_TO_FILL_A_CARD = 128
 
 
 @contextlib.contextmanager
 def _recording(device: str) -> Iterator[tuple[list[Any], list[tuple[int, int]]]]:
-    """Gives the grid of each launch, and the blocks and weights of each batch. This alone is private API."""
+    """Record the grid of each launch, and the tiles and weights of each batch, through private API."""
     if device == "cpu":
         driver = importlib.import_module("tools.check_gpu_kernels").TargetOnlyDriver("sm_90")
         importlib.import_module("triton").runtime.driver.set_active(driver)
@@ -73,7 +73,7 @@ def _measure(name: str, shapes: list[Shape], hooked: bool, args: argparse.Namesp
         batches.clear()
         with Cost() as cost:
             backward(), finish()
-    wide = sum(weights for blocks, weights in batches if blocks >= _BLOCKS_TO_FILL_A_CARD)
+    wide = sum(weights for tiles, weights in batches if tiles >= _TILES_TO_FILL_A_CARD)
     return [
         len(grids),
         cost.computations,
@@ -88,7 +88,7 @@ def per_step(args: argparse.Namespace) -> None:
         print("Clipping computes on the CPU here, and that counts as the host's time.")
     for model in args.models or ["sana-1.6b"]:
         shapes = shapes_of(model, args.blocks or None)
-        wide = f"weights in launches of {_BLOCKS_TO_FILL_A_CARD} blocks or more"
+        wide = f"weights in launches of {_TILES_TO_FILL_A_CARD} tiles or more"
         columns = "optimizer", "step", "kernel launches", "torch operations", "host, ms", wide
         header(f"{model}: {len(shapes)} tensors. The time of a bare backward pass is subtracted.", *columns)
         for name, hooked in itertools.product(args.optimizers, (False, True)):

@@ -52,7 +52,7 @@ def no_optimizer(params: Iterable[Tensor]) -> torch.optim.Optimizer:
 def train(
     make: Callable[..., Any], key: str, hooked: bool, max_grad_norm: float | None, width: int, blocks: int
 ) -> tuple[int, int]:
-    """Returns the number of parameters, and the bytes of activations."""
+    """Train a model for a few steps, and return the number of parameters and the bytes of activations."""
     model = nn.Sequential(*(Block(width, DTYPES[key]) for _ in range(blocks)))
     finish = end_of_iteration(make(model.parameters()), hooked, max_grad_norm)
     weights = {param.data_ptr() for param in model.parameters()}

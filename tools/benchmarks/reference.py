@@ -39,7 +39,7 @@ class Cost(TorchDispatchMode):
 
 
 def cost(cls: Any, dtype: torch.dtype = torch.float32, **settings: Any) -> Cost:
-    """Of the second step on four PixArt blocks. Meta tensors have their real sizes, but no memory."""
+    """Count the operations and memory of the second step on four PixArt blocks, on meta tensors."""
     params = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes_of("pixart", blocks=4)]
     optimizer = cls(a_group_each(params), lr=1e-4, **settings)
     for param in params:

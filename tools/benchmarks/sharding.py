@@ -17,7 +17,7 @@ from tools.model_shapes import Shape, shapes_of
 
 
 def cost_per_rank(name: str, shapes: Sequence[Shape], ranks: int, **settings: Any) -> tuple[int, int]:
-    """Bytes of state on rank 0, which has the largest shards, and bytes that it hands to all-reduce."""
+    """Count the bytes of state on rank 0, which has the largest shards, and those that it all-reduces."""
     settings = {**(SETTINGS[name] if "LARS" in name else {}), **settings}
     optimizer = OPTIMIZERS[name]([torch.empty(1)], lr=1e-4, **settings)  # type: ignore[call-arg]
     engine = engine_of(optimizer)

@@ -120,7 +120,7 @@ def against_torchs_muon(args: argparse.Namespace) -> None:
 
 
 def _products(matrices: list[torch.Tensor]) -> None:
-    """The least that any Muon computes, one matrix at a time."""
+    """Compute the least that any Muon does, one matrix at a time."""
     for x, _ in itertools.product(matrices, range(5)):
         gram = x @ x.T
         torch.addmm(x, torch.addmm(gram, gram, gram), x)

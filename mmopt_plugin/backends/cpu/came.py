@@ -1,4 +1,4 @@
-"""CAME. A matrix takes three sweeps, and any other tensor two.
+"""CAME's kernels for the CPU. A matrix takes three passes, and any other tensor two.
 
 A matrix's sums are a scalar and then vectors over its columns, each starting on a whole SIMD vector. Its
 scratch holds the column factors of ``approx(R, C)`` and of ``approx(R', C')``, and then their row factors.
@@ -8,27 +8,28 @@ Until the gradient is known to be good, the new ``R`` waits in the place of its 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from mmopt_plugin.backends.cpu.channels_last import close_row, open_row, prefetch_row
+from mmopt_plugin.backends.cpu.common import agreeing_share, count_agreement, flag_bad_gradient
 from mmopt_plugin.backends.cpu.formats import (
     Block,
     Floats,
     Tile,
     block_at,
     block_scale,
+    buffer_state,
     commit_block,
     ema,
     f32,
     inline,
     load_state,
     no_extremes,
-    stage_state,
     store_weight,
 )
 from mmopt_plugin.backends.cpu.pointers import holds_fp32, load, prefetch, store
 from mmopt_plugin.backends.cpu.simd import LANES, maximum, minimum, splat, sqrt, total, where
-from mmopt_plugin.backends.rule import LEAST_AGREEMENT
+from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.state.codes import TINY
 
 CAUTIOUS = LIMITED = False  # bound anew for each variant
@@ -37,19 +38,23 @@ _LOOK_AHEAD = 1024  # elements
 
 @inline
 def _vector_starts(t: Tile) -> tuple[int, int, int, int]:
+    """Return where the two vectors over the columns start, and the two over the rows."""
     pitch = (t.columns + LANES - 1) // LANES * LANES
     return LANES, LANES + pitch, LANES + 2 * pitch, LANES + 2 * pitch + t.rows
 
 
 @inline
-def _parts(t: Tile) -> int:
-    """Blocks in a row. A constant lets the compiler drop that loop, which counts on short rows."""
+def _blocks_in_row(t: Tile) -> int:
+    """Count the blocks in a row. A constant lets the compiler drop that loop, which speeds up short rows."""
     return 1 if holds_fp32(t.first.values) else t.blocks_per_row
 
 
 @inline
 def _look_ahead(t: Tile, stream: Any, index: int) -> None:
-    """Decoding keeps a loop too busy to run far ahead of its loads. With fp32 state, this only slows it."""
+    """Prefetch a stream and the momentum, if that is coded.
+
+    Decoding keeps a loop too busy to run far ahead of its loads. With fp32 state, this only slows it.
+    """
     if not holds_fp32(t.first.values):
         prefetch(stream, index + _LOOK_AHEAD)
         prefetch(t.first.values, index + _LOOK_AHEAD)
@@ -62,7 +67,7 @@ def _root(statistic: Floats) -> Floats:
 
 @inline
 def _clip_divisor(t: Tile, h: Any, sum_of_squares: float) -> float:
-    """It holds the second moment's bias correction too."""
+    """Return what to divide the update by, for the clip and for the second moment's bias correction."""
     return max(1 / h.v_correction, math.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold)
 
 
@@ -75,29 +80,19 @@ def _moved(t: Tile, h: Any, index: int, count: int, step: Floats, is_limited: bo
 
 
 @inline
-def _count(counts: tuple[Floats, Floats], m: Floats, g: Floats) -> tuple[Floats, Floats]:
-    """The elements whose momentum agrees with their gradient, and those that have a gradient."""
-    return where(m * g > 0, counts[0] + 1, counts[0]), where(g == 0, counts[1], counts[1] + 1)
-
-
-@inline
-def _agreement(t: Tile, counts_at: int) -> float:
-    return max(t.sums[counts_at] / max(t.sums[counts_at + 1], 1), LEAST_AGREEMENT)
-
-
-@inline
 def _accumulate(t: Tile, index: int, values: Floats) -> None:
     store(t.partial, index, LANES, load(t.partial, index, LANES) + values)
 
 
 def _measure_gradient(t: Tile, h: Any) -> None:
+    """Compute the new ``R``, and sum ``g²`` and ``g² / R`` by column."""
     first, second, new_rows, _ = _vector_starts(t)
     row_statistic, eps1, per_column = t.small[0], f32(h.eps1), f32(1 / t.columns)
     row_total = 0.0
     for row in range(t.first_row, t.end_row):
-        grad, start, squares = open_row(t, row, False).grad, row * t.columns, splat(0)
+        start, squares = row * t.columns, splat(0)
         for j in range(0, t.columns, LANES):
-            g = load(grad, start + j, t.columns - j)
+            g = load(t.grad, start + j, t.columns - j)
             squares += g * g
         statistic = ema(row_statistic[row], total(squares) * per_column + eps1, h.one_minus_beta2)
         t.scratch[new_rows + row] = statistic
@@ -105,7 +100,7 @@ def _measure_gradient(t: Tile, h: Any) -> None:
         inverse = f32(1) / max(statistic, f32(TINY))
         for j in range(0, t.columns, LANES):
             prefetch(t.grad, start + t.columns + j)  # this row is in the cache: keep the memory busy
-            g = load(grad, start + j, t.columns - j)
+            g = load(t.grad, start + j, t.columns - j)
             _accumulate(t, first + j, g * g)
             _accumulate(t, second + j, g * g * inverse)
     t.partial[0] = row_total
@@ -150,7 +145,10 @@ def _update_and_momentum(
 
 
 def _measure_residual(t: Tile, h: Any) -> None:
-    """Coded momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
+    """Advance the momentum, and sum its squared residual by row and by column.
+
+    Coded momentum is not stored yet: the step needs it unquantised, so the last pass recomputes it.
+    """
     if t.outcome[0]:
         return
     first, second, row_factors, confidences = _vector_starts(t)
@@ -162,20 +160,18 @@ def _measure_residual(t: Tile, h: Any) -> None:
         store(t.scratch, row_factors + row, t.end_row - row, 1 / _root(statistic))
 
     for row in range(t.first_row, t.end_row):
-        r = open_row(t, row, False)
         row_factor, squares = t.scratch[row_factors + row], splat(0)
-        for part in range(_parts(t)):
+        for part in range(_blocks_in_row(t)):
             b = block_at(t, row, part)
             scale = block_scale(t.first, b)
             for i in range(b.start, b.stop, LANES):
                 n, j = b.stop - i, i - row * t.columns
-                _look_ahead(t, r.grad, i)
-                prefetch_row(t, i, False)
-                u, m = _update_and_momentum(r, h, b, i, j, row_factor, scale)
+                _look_ahead(t, t.grad, i)
+                u, m = _update_and_momentum(t, h, b, i, j, row_factor, scale)
                 if holds_fp32(t.first.values):
                     store(t.first.values, i, n, m)
                 if CAUTIOUS:
-                    counts = _count(counts, m, load(r.grad, i, n))
+                    counts = count_agreement(counts, m, load(t.grad, i, n))
                 residual = (u - m) * (u - m)
                 squares += residual
                 _accumulate(t, first + j, residual)
@@ -210,29 +206,26 @@ def _descend(t: Tile, h: Any) -> None:
     _, second, row_factors, confidences = _vector_starts(t)
     lr = h.lr * h.m_correction * h.residual_correction
     if CAUTIOUS:
-        lr /= _agreement(t, second)
+        lr /= agreeing_share(t, second)
     for row in range(t.first_row, t.end_row):
-        r = open_row(t, row, True)
         row_factor, confidence = t.scratch[row_factors + row], t.scratch[confidences + row]
-        for part in range(_parts(t)):
+        for part in range(_blocks_in_row(t)):
             b = block_at(t, row, part)
             scale, extremes = block_scale(t.first, b), no_extremes()
             for i in range(b.start, b.stop, LANES):
                 n, j = b.stop - i, i - row * t.columns
-                _look_ahead(t, r.weight, i)
-                prefetch_row(t, i, True)
+                _look_ahead(t, t.weight, i)
                 if holds_fp32(t.first.values):
                     m = load(t.first.values, i, n)
                 else:
-                    _, m = _update_and_momentum(r, h, b, i, j, row_factor, scale)
-                    extremes = stage_state(t.first, b, i, m, extremes)
+                    _, m = _update_and_momentum(t, h, b, i, j, row_factor, scale)
+                    extremes = buffer_state(t.first, b, i, m, extremes)
                 if lr != 0:
                     update = m * confidence * load(t.scratch, second + j, LANES)
                     if CAUTIOUS:
-                        update = where(m * load(r.grad, i, n) > 0, update, 0.0)
-                    store_weight(r, i, n, _moved(r, h, i, n, lr * update, LIMITED))
-            commit_block(r, t.first, b, extremes, not CAUTIOUS)
-        close_row(t, row)
+                        update = where(m * load(t.grad, i, n) > 0, update, 0.0)
+                    store_weight(t, i, n, _moved(t, h, i, n, lr * update, LIMITED))
+            commit_block(t, t.first, b, extremes, not CAUTIOUS)
 
 
 @inline
@@ -245,45 +238,37 @@ def _normalised(t: Tile, h: Any, index: int, count: int) -> tuple[Floats, Floats
 def _measure_unfactored(t: Tile, h: Any) -> None:
     energy = 0.0
     for row in range(t.first_row, t.end_row):
-        r, b, squares = open_row(t, row, False), block_at(t, row, 0), splat(0)
+        b, squares = block_at(t, row, 0), splat(0)
         for i in range(b.start, b.stop, LANES):
-            prefetch_row(t, i, False)
-            u, v = _normalised(r, h, i, b.stop - i)
+            u, v = _normalised(t, h, i, b.stop - i)
             squares += u * u + v * 0
         energy += total(squares)
     t.partial[0] = energy
 
 
-def _judge_unfactored(t: Tile, h: Any) -> None:
-    t.outcome[0] = not math.isfinite(t.sums[0])
-
-
-def _advance_unfactored(t: Tile, h: Any) -> None:
-    """A cautious step waits for the counts, and takes another sweep."""
+def _update_unfactored(t: Tile, h: Any) -> None:
+    """Advance both moments, and move the weight. A cautious step leaves that to another pass."""
     if t.outcome[0]:
         return
     lr = h.lr * h.m_correction
     clip, counts = 1 / _clip_divisor(t, h, t.sums[0]), (splat(0), splat(0))
     for row in range(t.first_row, t.end_row):
-        r, b = open_row(t, row, not CAUTIOUS), block_at(t, row, 0)
+        b = block_at(t, row, 0)
         for i in range(b.start, b.stop, LANES):
             n = b.stop - i
-            prefetch_row(t, i, not CAUTIOUS)
-            u, v = _normalised(r, h, i, n)
+            u, v = _normalised(t, h, i, n)
             m = ema(load(t.first.values, i, n), u * clip, h.one_minus_beta1)
             store(t.second.values, i, n, v)
             store(t.first.values, i, n, m)
             if CAUTIOUS:
-                counts = _count(counts, m, load(r.grad, i, n))
+                counts = count_agreement(counts, m, load(t.grad, i, n))
             elif lr != 0:
-                store_weight(r, i, n, _moved(r, h, i, n, lr * m, LIMITED))
-        if not CAUTIOUS:
-            close_row(t, row)
+                store_weight(t, i, n, _moved(t, h, i, n, lr * m, LIMITED))
     t.partial[0], t.partial[1] = total(counts[0]), total(counts[1])
 
 
-def _weigh_unfactored(t: Tile, h: Any) -> None:
-    t.scratch[0] = h.lr * h.m_correction / _agreement(t, 0)
+def _decide_cautious_lr(t: Tile, h: Any) -> None:
+    t.scratch[0] = h.lr * h.m_correction / agreeing_share(t, 0)
 
 
 def _descend_unfactored(t: Tile, h: Any) -> None:
@@ -291,21 +276,18 @@ def _descend_unfactored(t: Tile, h: Any) -> None:
         return
     lr = t.scratch[0]
     for row in range(t.first_row, t.end_row):
-        r, b = open_row(t, row, True), block_at(t, row, 0)
+        b = block_at(t, row, 0)
         for i in range(b.start, b.stop, LANES):
             n = b.stop - i
-            prefetch_row(t, i, True)
             m = load(t.first.values, i, n)
-            update = where(m * load(r.grad, i, n) > 0, m, 0.0)
-            store_weight(r, i, n, _moved(r, h, i, n, lr * update, LIMITED))
-        close_row(t, row)
+            update = where(m * load(t.grad, i, n) > 0, m, 0.0)
+            store_weight(t, i, n, _moved(t, h, i, n, lr * update, LIMITED))
 
 
-_MATRIX = _measure_gradient, _factor_gradient, _measure_residual, _factor_residual, _descend
-_UNFACTORED = _measure_unfactored, _judge_unfactored, _advance_unfactored
-STAGES = {
-    "came_matrix": _MATRIX,
-    "cautious_came_matrix": _MATRIX,
-    "came_unfactored": _UNFACTORED,
-    "cautious_came_unfactored": (*_UNFACTORED, _weigh_unfactored, _descend_unfactored),
-}
+def specialise(kernel: CameKernel) -> tuple[tuple[Callable[..., None], ...], dict[str, Any]]:
+    """Return the kernel's passes and decisions in order, and the values of this module's constants."""
+    constants = {"CAUTIOUS": kernel.cautious, "LIMITED": kernel.limited}
+    if kernel.factored:
+        return (_measure_gradient, _factor_gradient, _measure_residual, _factor_residual, _descend), constants
+    masking = (_decide_cautious_lr, _descend_unfactored) if kernel.cautious else ()
+    return (_measure_unfactored, flag_bad_gradient, _update_unfactored, *masking), constants

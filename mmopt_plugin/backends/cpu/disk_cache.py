@@ -17,7 +17,7 @@ from mmopt_plugin import log
 
 
 def compile_function(function: Callable[[int], None]) -> Any:
-    """A C function of one address, which runs without the interpreter's lock."""
+    """Compile a C function of one address, which runs without the interpreter's lock."""
     compiled: Any = CFunc(function, ((types.intp,), types.void), locals={}, options=dict(error_model="numpy"))
     try:
         compiled._cache = _CheckedCache(function)  # in place of enable_caching(), which takes no class
@@ -33,36 +33,37 @@ def _say_once(problem: str) -> None:
 
 
 class _CheckedCache(FunctionCache):
-    """Numba unpickles its files and runs the machine code in them unchecked, so damage could be a segfault.
+    """Numba's disk cache, with a checksum for each file.
+
+    Numba unpickles its files and runs the machine code in them unchecked, so damage could be a segfault.
 
     A file counts only if an empty one beside it is named after its digest.
     """
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            if damaged := [file for file in self._files() if not _seal(file).exists()]:
-                _say_once(
-                    f"Numba's cache in {self.cache_path} is damaged, so the kernels are compiled again."
-                )
-                for file in damaged:
-                    file.unlink()
-            return super().load_overload(signature, context)
+            if self._is_sealed():
+                return super().load_overload(signature, context)
+            problem = "is damaged"
         except OSError as error:
-            _say_once(f"Numba's cache in {self.cache_path} cannot be read ({error.strerror}).")
-            for file in self._files():
-                with contextlib.suppress(OSError):
-                    file.unlink()
-            return None
+            problem = f"cannot be read ({error.strerror})"
+        _say_once(f"Numba's cache in {self.cache_path} {problem}, so the kernels are compiled again.")
+        for file in self._files():
+            with contextlib.suppress(OSError):
+                file.unlink()
+        return None
 
     def save_overload(self, signature: Any, data: Any) -> None:
         try:
-            if any(not _seal(file).exists() for file in self._files()):
-                return  # another process is saving, or damage could not be removed
-            super().save_overload(signature, data)
-            for file in self._files():
-                _seal(file).touch()
+            if self._is_sealed():  # or else another process is saving, or damage could not be removed
+                super().save_overload(signature, data)
+                for file in self._files():
+                    _seal(file).touch()
         except OSError as error:
             _say_once(f"The kernels cannot be saved in {self.cache_path} ({error.strerror}).")
+
+    def _is_sealed(self) -> bool:
+        return all(_seal(file).exists() for file in self._files())
 
     def _files(self) -> list[Path]:
         return list(Path(self.cache_path).glob(f"{self._impl.filename_base}*.nb[ic]"))

@@ -40,8 +40,10 @@ from mmopt_plugin.backends.cpu.simd import (
 from mmopt_plugin.state.codes import LOG_RANGE, LOG_STEPS, TINY, TOP_CODE, TOP_HALF, TOP_NIBBLE
 from mmopt_plugin.state.rounding import FP16_SMALLEST_NORMAL, MIX_1, MIX_2
 
-stage = register_jitable(error_model="numpy", _nrt=False)
-inline = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
+# Only compiled code calls these functions. Their wrappers for C would take a tenth of the compilation's time.
+_OPTIONS = dict(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+jit = register_jitable(**_OPTIONS)
+inline = register_jitable(**_OPTIONS, forceinline=True)
 
 f32 = np.float32
 _EIGHT = int(f32(8 + 0.5 / 65536).view(np.uint32))  # its bits; the last one is worth 2⁻²⁰
@@ -50,23 +52,12 @@ Pointer: TypeAlias = Any
 
 
 class Stored(NamedTuple):
-    """A full-size state."""
+    """The pointers to one full-size state."""
 
     values: Pointer
     scales: Pointer
-    staging: Pointer  # this thread's fp32 copy of the block that is being updated
+    buffer: Pointer  # this thread's fp32 copy of the block that is being updated
     stochastic: bool
-
-
-class Layout(NamedTuple):
-    """See ``channels_last.py``."""
-
-    weight_is_channels_last: bool
-    grad_is_channels_last: bool
-    channels: int
-    positions: int
-    weight_copy: Pointer  # this thread's room for one row
-    grad_copy: Pointer
 
 
 class Tile(NamedTuple):
@@ -75,7 +66,6 @@ class Tile(NamedTuple):
     weight: Pointer
     grad: Pointer
     work: Pointer
-    layout: Layout
     first: Stored
     second: Stored
     small: tuple[Pointer, ...]
@@ -134,15 +124,14 @@ def _with_sign_of(values: Floats, size: Floats) -> Floats:
 
 @inline
 def _to_nearest_bf16(bits: Any) -> Any:
-    """Storing then drops the low half."""
+    """Round fp32 bits to the nearest bf16, for a store that drops the low half."""
     return bits + 0x7FFF + ((bits >> 16) & 1)
 
 
 @inline
 def store_work(t: Tile, index: int, count: int, values: Floats) -> None:
-    store(
-        t.work, index, count, from_bits(_to_nearest_bf16(bits_of(values))) if holds_bf16(t.work) else values
-    )
+    rounded = from_bits(_to_nearest_bf16(bits_of(values))) if holds_bf16(t.work) else values
+    store(t.work, index, count, rounded)
 
 
 @inline
@@ -177,7 +166,7 @@ def _log_spacing(largest_value: float, smallest_value: float) -> Floats:
 
 @inline
 def block_scale(state: Stored, b: Block) -> tuple[Floats, Floats]:
-    """What ``load_state`` needs of a block: its scale, and for the logarithmic code its spacing."""
+    """Load what ``load_state`` needs of a block: its scale, and for the logarithmic code its spacing."""
     if holds_uint8(state.values):
         top, bottom = state.scales[2 * b.number], state.scales[2 * b.number + 1]
         return splat(top), _log_spacing(top, bottom)
@@ -203,7 +192,7 @@ def no_extremes() -> tuple[Floats, Floats]:
 
 
 @inline
-def stage_state(
+def buffer_state(
     state: Stored, b: Block, index: int, values: Floats, extremes: tuple[Floats, Floats]
 ) -> tuple[Floats, Floats]:
     """Store fp32 state. A coded block waits for ``commit_block``, which needs the returned extremes.
@@ -213,7 +202,7 @@ def stage_state(
     if not _is_coded(state):
         store(state.values, index, b.stop - index, values)
         return extremes
-    store(state.staging, index - b.start, LANES, values)
+    store(state.buffer, index - b.start, LANES, values)
     if holds_uint8(state.values):
         return maximum(values, extremes[0]), minimum(where(values > 0, values, math.inf), extremes[1])
     return maximum(magnitude(values), extremes[0]), extremes[1]
@@ -221,6 +210,7 @@ def stage_state(
 
 @inline
 def commit_block(t: Tile, state: Stored, b: Block, extremes: tuple[Floats, Floats], dithers: bool) -> None:
+    """Encode the block that ``buffer_state`` has filled, and store its codes and scales."""
     if holds_uint8(state.values):
         _commit_logarithms(t, state, b, extremes)
     elif holds_int4(state.values):
@@ -236,7 +226,7 @@ def _commit_logarithms(t: Tile, state: Stored, b: Block, extremes: tuple[Floats,
     state.scales[2 * b.number], state.scales[2 * b.number + 1] = top, bottom
     inverse = 1 / _log_spacing(top, bottom)
     for i in range(b.start, b.stop, LANES):
-        values = load(state.staging, i - b.start, LANES)
+        values = load(state.buffer, i - b.start, LANES)
         depth = to_floats(bits_of(splat(top)) - bits_of(values)) * inverse + _fractions(t, i)
         depth = where(values > 0, minimum(depth, LOG_STEPS), LOG_STEPS + 1)
         codes = ((LOG_STEPS + 1) - to_words(depth)) & 0xFF  # the mask lets LLVM skip the trip through floats
@@ -248,15 +238,9 @@ def _commit_nibbles(t: Tile, state: Stored, b: Block, scale: Any) -> None:
     state.scales[b.number] = scale
     inverse = f32(1) / scale if scale >= TINY else f32(0)
     for i in range(b.start, b.stop, LANES):
-        noise = from_bits(
-            (_random_words(t, i) & 0xFFFF) * 16 | _EIGHT
-        )  # 8 + _fractions(t, i), in fewer steps
-        store(
-            state.values,
-            i + b.padding,
-            b.stop - i,
-            load(state.staging, i - b.start, LANES) * inverse * TOP_NIBBLE + noise,
-        )
+        noise = from_bits((_random_words(t, i) & 0xFFFF) * 16 | _EIGHT)  # 8 + _fractions(t, i), but quicker
+        levels = load(state.buffer, i - b.start, LANES) * inverse * TOP_NIBBLE
+        store(state.values, i + b.padding, b.stop - i, levels + noise)
 
 
 @inline
@@ -268,7 +252,7 @@ def _commit_signed(t: Tile, state: Stored, b: Block, scale: Any, dithers: bool) 
     for i in range(b.start, b.stop, LANES):
         prefetch(t.grad, i + b.stop - b.start)  # this loop only computes: let the next block arrive meanwhile
         prefetch(t.weight, i + b.stop - b.start)
-        values = load(state.staging, i - b.start, LANES) * inverse
+        values = load(state.buffer, i - b.start, LANES) * inverse
         if holds_int8(state.values):
             level = magnitude(values) * TOP_CODE**2
             if state.stochastic:

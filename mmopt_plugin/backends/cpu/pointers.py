@@ -40,7 +40,7 @@ _IN_MEMORY = {
 
 @intrinsic
 def pointer(_: Any, address: Any, example: Any) -> Any:
-    """A pointer to elements of ``example``'s type."""
+    """Make a pointer to elements of ``example``'s type from an address."""
     typed = types.CPointer(example)
     return typed(address, example), lambda c, builder, _, args: builder.inttoptr(
         args[0], c.get_value_type(typed)
@@ -62,14 +62,17 @@ holds_int8, holds_uint8, holds_int4, holds_nothing = map(_holds, (INT8, UINT8, I
 
 
 def _first(builder: Any, vector: Any, width: int, *, of: int) -> Any:
-    """A vector of ``of`` lanes: the first ``width`` of this one, then zeros."""
+    """Make a vector of ``of`` lanes: the first ``width`` of this one, then zeros."""
     return builder.shuffle_vector(vector, vector.type(None), constant(min(lane, width) for lane in range(of)))
 
 
 def _access(
     builder: Any, array: Any, args: Any, plain: Callable[..., Any], masked: Callable[..., Any]
 ) -> None:
-    """Branch on the count. Rows of 4 and 8, as in LoRA, avoid masks, which stall the next row's load."""
+    """Emit a plain or a masked load or store, by the count of elements.
+
+    Rows of 4 and 8, as in LoRA, avoid masks, which stall the next row's load.
+    """
     lane, suffix, size = _IN_MEMORY[array.dtype]
     element, count = builder.gep(args[0], [args[1]]), args[2]
 
@@ -89,7 +92,7 @@ def _access(
 
 
 def _access_nibbles(builder: Any, args: Any, plain: Callable[..., Any], masked: Callable[..., Any]) -> None:
-    """The same for 4-bit codes, of which a vector is half as many bytes."""
+    """Emit a plain or a masked load or store of 4-bit codes, of which a vector is half as many bytes."""
     address, count = builder.bitcast(_nibble_address(builder, *args[:2]), _BYTES.as_pointer()), args[2]
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, short):
         with whole:
@@ -104,7 +107,10 @@ def _nibble_address(builder: Any, array: Any, index: Any) -> Any:
 
 
 def _load_nibbles(builder: Any, args: Any) -> Any:
-    """Each lane takes the word that has its code, and shifts the code to the top and back, with its sign."""
+    """Load 4-bit codes as fp32.
+
+    Each lane takes the word that has its code, and shifts the code to the top and back, with its sign.
+    """
     slot = cgutils.alloca_once(builder, _BYTES)
     _access_nibbles(
         builder,
@@ -121,7 +127,7 @@ def _load_nibbles(builder: Any, args: Any) -> Any:
 
 
 def _store_nibbles(builder: Any, args: Any) -> None:
-    """It takes each code plus 8, which is positive, so that truncating rounds it down."""
+    """Store 4-bit codes. Each comes plus 8, which is positive, so that truncating rounds it down."""
     codes = builder.fptosi(args[3], IR_WORDS)
     pairs = builder.bitcast(
         builder.trunc(codes, vector_of(ir.IntType(8))), ir.VectorType(ir.IntType(16), LANES // 2)
@@ -138,7 +144,7 @@ def _store_nibbles(builder: Any, args: Any) -> None:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any, count: Any) -> Any:
-    """Up to ``count`` elements from ``index`` on, as fp32. The other lanes are 0, and are not read."""
+    """Load up to ``count`` elements from ``index`` on, as fp32. The other lanes are 0, and are not read."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == NOTHING:
@@ -173,7 +179,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
-    """The first ``count`` lanes. fp16 rounds to nearest, and the rest truncate. 4-bit codes come plus 8."""
+    """Store the first ``count`` lanes. fp16 rounds to nearest, the rest truncate, 4-bit codes come plus 8."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == INT4:
@@ -201,14 +207,6 @@ def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
 
 
 @intrinsic
-def shifted(_: Any, array: Any, index: Any) -> Any:
-    """A pointer to element ``index``."""
-    return array(array, types.int64), lambda context, builder, signature, args: builder.gep(
-        args[0], [args[1]]
-    )
-
-
-@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for a line in the L2 cache. Any address will do: a prefetch never faults."""
 
@@ -232,7 +230,7 @@ def fetch_and_increment(_: Any, address: Any) -> Any:
 
 @intrinsic
 def read_record(_: Any, address: Any, index: Any, example: Any) -> Any:
-    """Row ``index`` of a table of 8-byte numbers, as a named tuple like ``example``."""
+    """Read row ``index`` of a table of 8-byte numbers, as a named tuple like ``example``."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         table = builder.inttoptr(args[0], context.get_value_type(example).as_pointer())

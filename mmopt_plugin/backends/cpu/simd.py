@@ -113,7 +113,7 @@ def splat(_: Any, value: Any) -> Any:
 
 @intrinsic
 def count_from(_: Any, start: Any) -> Any:
-    """``start``, ``start + 1`` and so on, modulo 2³²."""
+    """Make the vector ``start``, ``start + 1`` and so on, modulo 2³²."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.add(_as(Words, context, builder, args[0], start), constant(range(LANES)))
@@ -156,18 +156,18 @@ def _smaller(builder: Any, left: Any, right: Any) -> Any:
 
 
 def _every(builder: Any, mask: Any) -> Any:
-    """Tells the compiler to expect True."""
+    """Tell whether all lanes are true, which the compiler is told to expect."""
     holds = call_llvm(builder, f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), mask)
     return call_llvm(builder, "llvm.expect.i1", holds.type, holds, holds.type(1))
 
 
 def minimum(left: Any, right: Any) -> Any:
-    """Lane by lane; ``right`` if either is NaN."""
+    """Take the smaller value in each lane, or ``right`` if either is NaN."""
     raise NotImplementedError("only compiled code has vectors")
 
 
 def maximum(left: Any, right: Any) -> Any:
-    """Lane by lane; ``right`` if either is NaN."""
+    """Take the larger value in each lane, or ``right`` if either is NaN."""
     raise NotImplementedError("only compiled code has vectors")
 
 
@@ -193,7 +193,7 @@ def lanes_below(builder: Any, count: Any) -> Any:
 
 @intrinsic
 def first_lanes(_: Any, values: Any, count: Any) -> Any:
-    """With 0 in all but the first ``count`` lanes. A whole vector costs only a branch."""
+    """Put 0 into all but the first ``count`` lanes. A whole vector costs only a branch."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = cgutils.alloca_once_value(builder, args[0])

@@ -17,7 +17,7 @@ import torch
 
 
 def _find_openmp() -> Any:
-    """``GOMP_parallel`` of the runtime that torch is linked to. GNU's, LLVM's and Intel's all have it."""
+    """Find ``GOMP_parallel`` in the runtime that torch is linked to. GNU's, LLVM's and Intel's have it."""
     try:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (AttributeError, OSError):
@@ -38,7 +38,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def _after_fork() -> None:
-    """A child has none of its parent's threads, and OpenMP would wait for them forever."""
+    """Forget the parent's threads. A child has none of them, and OpenMP would wait for them forever."""
     global _openmp
     _openmp = None
     _pool.cache_clear()

@@ -1,4 +1,4 @@
-"""The compiled loop that each thread runs: claim a task, run its stages, repeat."""
+"""The compiled loop that each thread runs: claim a task, run its passes and decisions, repeat."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -15,22 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmopt_plugin.backends.cpu import came, channels_last, elementwise, muon
+from mmopt_plugin.backends.cpu import came, elementwise, muon
 from mmopt_plugin.backends.cpu.disk_cache import compile_function
-from mmopt_plugin.backends.cpu.formats import Layout, Stored, Tile, f32, inline, stage
+from mmopt_plugin.backends.cpu.formats import Stored, Tile, f32, inline, jit
 from mmopt_plugin.backends.cpu.pointers import fetch_and_increment, load, pointer, read_record, store
 from mmopt_plugin.backends.cpu.simd import LANES, splat
+from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.backends.param_info import Variant
 from mmopt_plugin.backends.rule import Elementwise
 from mmopt_plugin.backends.table import FIELDS
-from mmopt_plugin.backends.vocabulary import with_helpers
 from mmopt_plugin.state.codes import dither
 
-# A kernel's steps repeat in threes: sweep the tiles, add up their sums, decide for the whole tensor.
-SWEEP, COLLECT, DECIDE = range(3)
-BUFFERS = 4  # of each thread: a block of each state, and a row of the weight and of its gradient
+# A kernel's actions repeat in threes: a pass over the tiles, adding up their sums, and a decision.
+PASS, COLLECT, DECIDE = range(3)
+BUFFERS = 2  # of each thread: a block of each state
 TableRow = collections.namedtuple("TableRow", FIELDS)  # type: ignore[misc]
-Task = collections.namedtuple("Task", "tensor first_step end_step first_tile end_tile")
+Task = collections.namedtuple("Task", "tensor first_action end_action first_tile end_tile")
 # The argument of every thread. The first two fields are counters, which start at 0.
 Launch = collections.namedtuple(
     "Launch",
@@ -50,15 +49,15 @@ _FORMATS = {
 }
 
 
-@stage
+@jit
 def _nothing(t: Tile, h: Any) -> None:
     pass
 
 
 # `compiled` binds these names anew for each variant.
-_stage_0 = _stage_1 = _stage_2 = _stage_3 = _stage_4 = _nothing
+_function_0 = _function_1 = _function_2 = _function_3 = _function_4 = _nothing
 _WEIGHT = _WORK = _FIRST = _SECOND = f32(0)
-_STOCHASTIC = _CHANNELS_LAST = False, False
+_STOCHASTIC = False, False
 _HYPERPARAMETERS = None
 
 
@@ -71,14 +70,14 @@ def _floats(address: int) -> Any:
 
 
 @inline
-def _sums(row: Any, phase: int) -> tuple[int, int]:
-    return (row.sums_0, row.sums_0_size) if phase == 0 else (row.sums_1, row.sums_1_size)
+def _sums(row: Any, pass_index: int) -> tuple[int, int]:
+    return (row.sums_0, row.sums_0_size) if pass_index == 0 else (row.sums_1, row.sums_1_size)
 
 
-@stage
-def _collect(row: Any, phase: int) -> None:
+@jit
+def _collect(row: Any, pass_index: int) -> None:
     """Add the tiles' partial sums in order."""
-    address, size = _sums(row, phase)
+    address, size = _sums(row, pass_index)
     sums, partials = _floats(address), _floats(row.partials)
     stride = max(row.sums_0_size, row.sums_1_size)
     for j in range(0, size, LANES):
@@ -89,12 +88,10 @@ def _collect(row: Any, phase: int) -> None:
 
 
 def _tile_of(row: Any, tile: int, partial: Any, sums: int, buffers: int, size: int) -> Tile:
-    copies = pointer(buffers + 2 * size, _WEIGHT), pointer(buffers + 3 * size, _WEIGHT)
     return Tile(
         pointer(row.weight, _WEIGHT),
         pointer(row.grad, _WEIGHT),
         pointer(row.work, _WORK),
-        Layout(_CHANNELS_LAST[0], _CHANNELS_LAST[1], row.channels, row.positions, *copies),
         Stored(pointer(row.state_0, _FIRST), _floats(row.scales_0), _floats(buffers), _STOCHASTIC[0]),
         Stored(pointer(row.state_1, _SECOND), _floats(row.scales_1), _floats(buffers + size), _STOCHASTIC[1]),
         (_floats(row.small_0), _floats(row.small_1), _floats(row.small_2), _floats(row.small_3)),
@@ -119,6 +116,7 @@ def _tile_of(row: Any, tile: int, partial: Any, sums: int, buffers: int, size: i
 
 
 def _work(address: int) -> None:
+    """Claim and run the tasks of the ``Launch`` at this address, until none is left."""
     launch = read_record(address, 0, _LAUNCH)
     thread = fetch_and_increment(address)
     size = 4 * launch.buffer_size
@@ -130,43 +128,38 @@ def _work(address: int) -> None:
         task = read_record(launch.tasks, claimed, _TASK)
         row = read_record(launch.table, task.tensor, _TABLE_ROW)
         h = read_record(launch.hyperparameters, task.tensor, _HYPERPARAMETERS)
-        for step in range(task.first_step, task.end_step):
-            phase, kind = divmod(step, 3)
+        for action in range(task.first_action, task.end_action):
+            pass_index, kind = divmod(action, 3)
             if kind == COLLECT:
-                _collect(row, phase)
+                _collect(row, pass_index)
                 continue
-            number = 2 * phase + (kind == DECIDE)
-            first_tile, end_tile = (task.first_tile, task.end_tile) if kind == SWEEP else (0, 1)
+            number = 2 * pass_index + (kind == DECIDE)
+            first_tile, end_tile = (task.first_tile, task.end_tile) if kind == PASS else (0, 1)
             for count in range(end_tile - first_tile):
-                # A sweep starts where the last one ended, which the cache still holds.
-                tile = end_tile - 1 - count if phase == 1 else first_tile + count
+                # A pass starts where the last one ended, which the cache still holds.
+                tile = end_tile - 1 - count if pass_index == 1 else first_tile + count
                 partial = _floats(row.partials + 4 * tile * max(row.sums_0_size, row.sums_1_size))
-                if kind == SWEEP and phase < 2:
-                    for j in range(0, _sums(row, phase)[1], LANES):
+                if kind == PASS and pass_index < 2:
+                    for j in range(0, _sums(row, pass_index)[1], LANES):
                         store(partial, j, LANES, splat(0))
                 t = _tile_of(row, tile, partial, _sums(row, (number - 1) // 2)[0], buffers, size)
                 if number == 0:
-                    _stage_0(t, h)
+                    _function_0(t, h)
                 elif number == 1:
-                    _stage_1(t, h)
+                    _function_1(t, h)
                 elif number == 2:
-                    _stage_2(t, h)
+                    _function_2(t, h)
                 elif number == 3:
-                    _stage_3(t, h)
+                    _function_3(t, h)
                 else:
-                    _stage_4(t, h)
-
-
-def stages_of(kernel: Elementwise | str) -> tuple[Callable[..., None], ...]:
-    return (
-        elementwise.stages(kernel)
-        if isinstance(kernel, Elementwise)
-        else (came.STAGES | muon.STAGES)[kernel.removeprefix("limited_")]
-    )
+                    _function_4(t, h)
 
 
 def _rebound(function: Any, bindings: dict[str, Any], name: str) -> Any:
-    """Numba takes globals for constants. Its own name gives the copy its own symbol and cache file."""
+    """Copy a function with other values for some of its globals.
+
+    Numba takes globals for constants. Its own name gives the copy its own symbol and cache file.
+    """
     copy = FunctionType(function.__code__, {**function.__globals__, **bindings}, name)
     copy.__qualname__ = name
     return copy
@@ -174,7 +167,7 @@ def _rebound(function: Any, bindings: dict[str, Any], name: str) -> Any:
 
 @functools.cache
 def _source_digest(files: frozenset[str]) -> str:
-    """Numba's cache watches one file, but the compiled code comes from several."""
+    """Hash these files and the kernels' own sources, since Numba's cache watches only one file."""
     backends = Path(__file__).parent.parent
     ours = [*backends.glob("cpu/*.py"), *backends.glob("*.py"), *backends.glob("../state/*.py")]
     sources = [file.read_bytes() for file in (*sorted(ours), *sorted(map(Path, files)))]
@@ -182,9 +175,9 @@ def _source_digest(files: frozenset[str]) -> str:
 
 
 def _name(variant: Variant, hyperparameters: Any) -> str:
-    """It differs for any two kernels, and changes with their sources."""
+    """Make a name that differs for any two variants, and changes with their sources."""
     kernel = variant.kernel
-    functions = with_helpers(kernel.functions) if isinstance(kernel, Elementwise) else []
+    functions = kernel.functions if isinstance(kernel, Elementwise) else []  # their helpers share their files
     files = frozenset(map(inspect.getfile, (hyperparameters, *functions)))
     lines = [(function.__module__, function.__code__.co_firstlineno) for function in functions]
     identity = repr((variant[1:], hyperparameters._fields, lines, _source_digest(files)))
@@ -193,18 +186,18 @@ def _name(variant: Variant, hyperparameters: Any) -> str:
 
 
 @functools.cache
-def compiled(variant: Variant, hyperparameters: Any) -> Any:
-    """``_work`` for one variant, as a C function that takes the address of a ``Launch``."""
+def compiled(variant: Variant, hyperparameters: Any) -> tuple[Any, int]:
+    """Compile ``_work`` for one variant, as a C function of a ``Launch``'s address, and count its actions."""
     kernel, name = variant.kernel, _name(variant, hyperparameters)
     if isinstance(kernel, Elementwise):
-        options = elementwise.bindings(kernel, variant)
+        functions, options = elementwise.specialise(kernel, len(variant.formats), variant.small_states)
+    elif isinstance(kernel, CameKernel):
+        functions, options = came.specialise(kernel)
     else:
-        options = {"CAUTIOUS": "cautious" in kernel, "LIMITED": "limited" in kernel}
-    if any(variant.channels_last):
-        options.update(channels_last.BINDINGS)
+        functions, options = muon.FUNCTIONS, {}
     bindings = {
-        f"_stage_{number}": stage(_rebound(function, options, f"{name}_{number}"))
-        for number, function in enumerate(stages_of(kernel))
+        f"_function_{number}": jit(_rebound(function, options, f"{name}_{number}"))
+        for number, function in enumerate(functions)
     }
     first, second, *_ = *variant.formats, None, None
     constants = dict(
@@ -213,10 +206,9 @@ def compiled(variant: Variant, hyperparameters: Any) -> Any:
         _FIRST=_FORMATS[first],
         _SECOND=_FORMATS[second],
         _STOCHASTIC=(*variant.stochastic_codes, False, False),
-        _CHANNELS_LAST=variant.channels_last,
     )
     bindings.update(
         _tile_of=inline(_rebound(_tile_of, constants, f"{name}_tile")),
         _HYPERPARAMETERS=hyperparameters._make([0.0] * len(hyperparameters._fields)),
     )
-    return compile_function(_rebound(_work, bindings, name))
+    return compile_function(_rebound(_work, bindings, name)), len(functions) + len(functions) // 2

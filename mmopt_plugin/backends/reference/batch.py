@@ -1,4 +1,4 @@
-"""Runs each weight's generator, and pauses it where sums are added across ranks or Muon iterates."""
+"""Runs each weight's generator, and pauses it for an all-reduce or for a matrix function."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def describe(info: ParamInfo) -> tuple[ParamInfo, Tensor]:
 
 
 class Batch:
+    """Weights of one dtype, which take turns on one workspace."""
+
     def __init__(
         self, dtype: torch.dtype, hyperparameters: Any, members: Sequence[tuple[ParamInfo, Tensor]]
     ) -> None:
@@ -46,7 +48,7 @@ class Batch:
                 (info, view, info.rule.reference(view, self._hyperparameters(lr, *others)), None)
             )
 
-    def run(self, phase: int) -> None:
+    def run(self, pass_index: int) -> None:
         if not self._waiting:
             return
         ready, self._waiting = self._waiting, []
@@ -54,9 +56,9 @@ class Batch:
             self._workspace.make_room(info.weight)
             try:
                 sums = next(passes) if totals is None else passes.send(totals)
-                while not (view.is_sharded or info.rule.iteration):  # its sums are already its totals
+                while not (view.is_sharded or info.rule.matrix_function):  # its sums are its totals
                     sums = passes.send(sums)
-                self._waiting.append((info, view, passes, _pack(sums, info.sums[phase])))
+                self._waiting.append((info, view, passes, _pack(sums, info.sums[pass_index])))
             except StopIteration:
                 pass
             view.pause()

@@ -20,7 +20,7 @@ _LARGEST_SQUARABLE = 2.0**64 - 2.0**40  # in fp32
 def elementwise_rule(
     math: Elementwise, full: dict[str, StateSpec], scalars: dict[str, StateSpec] | None = None
 ) -> Rule:
-    """``full`` and ``scalars`` declare the states that ``math`` gets, in order."""
+    """Make a rule from elementwise math. ``full`` and ``scalars`` declare the states it gets, in order."""
     scalars = scalars or {}
     if scalars and not math.measure:
         raise ValueError(f"the scalars {tuple(scalars)} need measure and decide, which update them")
@@ -39,7 +39,10 @@ def elementwise_rule(
 def _advance(
     math: Elementwise, h: Any, g: Tensor, p: Tensor | None, state: ValueTuple, scalars: ValueTuple, rate: Any
 ) -> tuple[Tensor, ValueTuple]:
-    """The drivers overwrite the inputs, so an input that the math hands back in another role is copied."""
+    """Run the math's ``advance``.
+
+    The drivers overwrite the inputs, so an input that the math hands back in another role is copied.
+    """
     direction, new = math.advance(h, g, p, state, scalars, rate)
     inputs = set(map(id, (g, p, *state)))
     new = tuple(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmopt_plugin.backends.param_info import ParamInfo
 from mmopt_plugin.backends.reference.workspace import Workspace
+from mmopt_plugin.backends.rule import LEAST_AGREEMENT
 from mmopt_plugin.state import rounding
 from mmopt_plugin.state.codes import Int8Code
 from mmopt_plugin.state.sharding import local
@@ -21,12 +22,17 @@ _LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 def in_fp32(values: Tensor) -> Tensor:
-    """Gradients are judged in fp32 for every dtype, so that fp64 weights skip the same ones."""
+    """Convert to fp32, in which gradients are checked, so that fp64 weights skip the same ones as others."""
     return values if values.dtype == torch.float32 else values.float()
 
 
 def is_finite(sums_of_squares: Tensor) -> Tensor:
     return in_fp32(sums_of_squares) < math.inf
+
+
+def agreeing_share(agreeing: Tensor, nonzero: Tensor) -> Tensor:
+    """Return what a cautious step is divided by, from the counts of its moves and of nonzero gradients."""
+    return (agreeing / nonzero.clamp_min(1)).clamp_min_(LEAST_AGREEMENT)
 
 
 class View:
@@ -46,29 +52,30 @@ class View:
         self.ok: Tensor | None = None  # the rule's verdict on the gradient
 
     def pause(self) -> None:
+        """Forget what ``once`` has kept."""
         self._remembered.clear()
 
     def once(self, compute: Callable[[], Result]) -> Result:
-        """``compute()``, which a whole tensor keeps across a ``yield`` and a shard computes again."""
+        """Return ``compute()``, which a whole tensor keeps across a ``yield`` and a shard computes again."""
         if compute not in self._remembered:
             self._remembered[compute] = compute()
         return self._remembered[compute]
 
     def temporary(self, number: int = 0) -> Tensor:
-        """Temporary 1 also holds a widened gradient."""
+        """Return full-size temporary 0 or 1. Temporary 1 also holds a widened gradient."""
         return self._workspace.temporary(number, self.local_shape)
 
     def grad(self) -> Tensor:
-        """Not to be changed in place."""
+        """Return the gradient, which must not be changed in place."""
         grad = self._info.grad
         return grad if grad.dtype == self._dtype else self.once(self._widened_grad)
 
     def weight(self) -> Tensor:
-        """Not to be changed in place."""
+        """Return the weight, which must not be changed in place."""
         return self._weight.to(self._dtype)
 
     def square(self, values: Tensor) -> Tensor:
-        """In temporary 0."""
+        """Square the values into temporary 0."""
         square = torch.mul(values, values, out=self.temporary())
         return (
             square.masked_fill_(square > _LARGEST_FP32, math.inf) if self._dtype == torch.float64 else square
@@ -78,7 +85,7 @@ class View:
         return self._info.rule.state[name].code is not None
 
     def read(self, name: str, shape: Shape | None = None) -> Tensor:
-        """Plain state itself, or a decoded copy of coded state."""
+        """Return plain state itself, or a decoded copy of coded state."""
         state, code = self._info.state, self._info.rule.state[name].code
         values = local(state[name])
         if code is not None:
@@ -87,7 +94,10 @@ class View:
         return values if shape is None or shape == values.shape else values.view(shape)
 
     def write(self, name: str, value: Tensor, only_if: Tensor | None = None, *, dithers: bool = True) -> None:
-        """A rule that never moves an element without a gradient has no need of the 8-bit code's dither."""
+        """Store a state in its format, where ``only_if`` holds.
+
+        A rule that never moves an element without a gradient has no need of the 8-bit code's dither.
+        """
         state, code = self._info.state, self._info.rule.state[name].code
         if code is not None:
             if code.stochastic:
@@ -103,7 +113,9 @@ class View:
     def descend(
         self, direction: Tensor, factor: Tensor, lr: Any, shrink: Any, gate: Tensor, gain: float = 1.0
     ) -> None:
-        """``p ← p − shrink·gate·p − lr·gain·direction·factor``, in place. At ``lr=0``, ``p`` keeps every bit.
+        """Move the weight.
+
+        ``p ← p − shrink·gate·p − lr·gain·direction·factor``, in place. At ``lr=0``, ``p`` keeps every bit.
 
         A skipped gradient has a ``gate`` and a ``factor`` of 0, so that no value is read on the host.
         """
@@ -126,6 +138,7 @@ class View:
             weight.copy_(p)
 
     def report(self, figure: Tensor) -> None:
+        """Record the step size of a rule that chooses its own."""
         self._info.outcome[1].copy_(figure)
 
     def _widened_grad(self) -> Tensor:

@@ -15,7 +15,10 @@ _LEAST_ROUNDED = 1 << 20
 
 
 class Workspace:
-    """Reusing memory saves the CPU its page faults. Rounding weights together saves a GPU its launches."""
+    """The temporaries that the weights of a batch share.
+
+    Reusing memory saves the CPU its page faults. Rounding weights together saves a GPU its launches.
+    """
 
     def __init__(self, largest: int, weight_dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = arithmetic_dtype(weight_dtype), device
@@ -31,7 +34,7 @@ class Workspace:
         self._used_lines = 0
 
     def temporary(self, number: int, shape: Shape) -> Tensor:
-        """Temporary 0 or 1. It lasts until the next weight's turn, or until ``flush``."""
+        """Return temporary 0 or 1. It lasts until the next weight's turn, or until ``flush``."""
         if (number, shape) not in self._views:
             if number not in self._buffers:
                 self._buffers[number] = self._allocate()
@@ -39,13 +42,13 @@ class Workspace:
         return self._views[number, shape]
 
     def make_room(self, weight: Tensor) -> None:
-        """Call it before a weight's turn. Only then may ``widen`` follow."""
+        """Flush if this weight would not fit. Call it before the weight's turn, and so before ``widen``."""
         is_full = self._used_lines + rounding.lines_covering(LINE - 1, weight.numel()) > self._lines
         if is_full or (weight.data_ptr() in self._addresses and not weight.is_meta):
             self.flush()
 
     def widen(self, weight: Tensor, counter: int) -> Tensor:
-        """An fp32 copy to update in place. ``flush`` rounds it into the weight."""
+        """Return an fp32 copy to update in place. ``flush`` rounds it into the weight."""
         if self._widened is None:
             self._widened = self._allocate()
         values = _view(self._widened, weight.shape, self._used_lines * LINE + counter % LINE).copy_(weight)

@@ -1,1 +1,1 @@
-"""Fused GPU kernels, in Triton. They follow the CPU kernels stage for stage."""
+"""Fused GPU kernels, in Triton. They follow the CPU kernels pass for pass."""

@@ -1,4 +1,4 @@
-"""Launches one variant's stages over a whole batch of weights, without waiting for the device."""
+"""Launches one variant's passes and decisions over a batch of weights, without waiting for the device."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ import triton.language as tl
 from torch import Tensor
 
 from mmopt_plugin.backends import table
+from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant
 from mmopt_plugin.backends.rule import Elementwise, Rule
 from mmopt_plugin.backends.triton import came, elementwise, muon, tiling
-from mmopt_plugin.backends.triton.programs import collect, run_stage
+from mmopt_plugin.backends.triton.programs import collect, run_function
 from mmopt_plugin.backends.triton.tiling import FULL_WIDTH, VECTOR, ChunkShape
 from mmopt_plugin.state.codes import BlockCode
 from mmopt_plugin.state.sharding import local
 
-INTERPRETED = not isinstance(run_stage, triton.JITFunction)
+INTERPRETED = not isinstance(run_function, triton.JITFunction)
 
 _LONGEST_SIDE = 1 << 28  # offsets within a chunk have 32 bits, which saves registers
 # A pointer's type tells the compiled code the format of a weight or of a state.
@@ -45,6 +46,7 @@ def runs_on(device: torch.device) -> bool:
 
 
 def unsupported(rule: Rule, weight: Tensor) -> str | None:
+    """Say why the kernels cannot step this weight, or return None if they can."""
     may_need_rows = table.has_rows(rule) or weight.dim() > 2  # the second for channels_last
     if may_need_rows and max(len(weight), math.prod(weight.shape[1:])) > _LONGEST_SIDE:
         return f"the weight has more than {_LONGEST_SIDE:,} rows or columns"
@@ -62,7 +64,7 @@ def describe(info: ParamInfo) -> table.TableRow:
 
 
 def probe_of(info: ParamInfo) -> tuple[Variant, int, int]:
-    """With the columns and the block size of a tensor that runs on the same compiled kernels."""
+    """Return a weight's variant, and the columns and block size of a test tensor with the same kernels."""
     variant, _ = variant_of(info)
     columns = 320 if INTERPRETED else chunk_shape(info).longest_block or 4096
     block_size = columns * 5 // 8 // VECTOR * VECTOR  # a whole block and a short one in each row
@@ -83,7 +85,7 @@ def chunk_shape(info: ParamInfo) -> ChunkShape:
 
 
 def _whole_tile(info: ParamInfo) -> ChunkShape:
-    """The interpreter pays by the operation, not by the element, so it takes a tile in as few as it can."""
+    """Choose a chunk that covers a tile, since the interpreter pays by the operation, not by the element."""
     sizes = sizes_of(info)
     rows = triton.next_power_of_2(max(min(sizes["rows"], sizes["tile_rows"]), 1))
     columns = triton.next_power_of_2(min(max(sizes["block"], VECTOR), 2048))
@@ -101,8 +103,8 @@ def _is_aligned(info: ParamInfo) -> bool:
 def _rows_per_tile(info: ParamInfo, columns: int, by_matrix: bool) -> int:
     rows = -(-math.prod(info.shard.local_shape) // columns)
     share = rows / info.shard.shape[0] if by_matrix else 0
-    tallest = chunk_shape(info).stacked(came.TALLEST if by_matrix else 2 if info.rule.iteration else 1)
-    return tiling.tile_rows(rows, columns, tallest.rows, share)
+    height = came.TALLEST if by_matrix else muon.TALLEST if info.rule.matrix_function else 1
+    return tiling.tile_rows(rows, columns, chunk_shape(info).stacked(height).rows, share)
 
 
 def _launch_options(is_crowded: bool) -> dict[str, Any]:
@@ -110,25 +112,27 @@ def _launch_options(is_crowded: bool) -> dict[str, Any]:
     if not INTERPRETED:
         target = triton.runtime.driver.active.get_current_target()
         options["num_warps"] = tiling.THREADS // target.warp_size
-        # Without a limit, NVIDIA's assembler spills from crowded sweeps to reach a round number of registers.
+        # Without a limit, NVIDIA's assembler spills from crowded passes to reach a round number of registers.
         # With one it takes more than it needs, so the others get none. ROCm refuses the option.
         if is_crowded and target.backend == "cuda":
             options["maxnreg"] = tiling.MOST_REGISTERS
     return options
 
 
-def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[str, Any]:
+def _pass_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[str, Any]:
     if not INTERPRETED:
         chunk = chunk.stacked(height)
         if not variant.aligned:  # each element then needs registers for its own address
             chunk = chunk._replace(rows=max(chunk.rows // 2, 1))
     state_0, state_1, *_ = (*variant.formats, None, None)
+    stochastic_0, stochastic_1, *_ = (*variant.stochastic_codes, False, False)
     return dict(
         WEIGHT=_STORED_AS[variant.weight_dtype],
         WORK=_STORED_AS[variant.work_dtype],
         STATE_0=_STORED_AS[state_0],
         STATE_1=_STORED_AS[state_1],
-        STOCHASTIC_CODES=sum(is_set << bit for bit, is_set in enumerate(variant.stochastic_codes)),
+        STOCHASTIC_0=int(stochastic_0),
+        STOCHASTIC_1=int(stochastic_1),
         WEIGHT_CHANNELS_LAST=variant.channels_last[0],
         GRAD_CHANNELS_LAST=variant.channels_last[1],
         VECTOR=VECTOR if variant.aligned else 1,
@@ -138,37 +142,42 @@ def _sweep_constants(variant: Variant, chunk: ChunkShape, height: int) -> dict[s
     )
 
 
-def _stage_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) -> list[dict[str, Any]]:
+def _launch_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any) -> list[dict[str, Any]]:
     kernel = variant.kernel
     if isinstance(kernel, Elementwise):
-        stages = elementwise.stages(kernel, len(variant.formats), variant.small_states)
+        launches = elementwise.launches(kernel, len(variant.formats), variant.small_states)
+    elif isinstance(kernel, CameKernel):
+        launches = came.launches(kernel, variant.is_coded)
     else:
-        stages = muon.STAGES if kernel == "muon" else came.stages(kernel, variant.is_coded)
-    # Between sweeps only sums and small states are read, so one compilation serves all dtypes and shapes.
-    between = _sweep_constants(Variant(kernel, torch.float32), ChunkShape(1, FULL_WIDTH, 0), 1)
+        launches = muon.LAUNCHES
+    # Between passes only sums and small states are read, so one compilation serves all dtypes and shapes.
+    between = _pass_constants(Variant(kernel, torch.float32), ChunkShape(1, FULL_WIDTH, 0), 1)
     has_narrow_codes = "int8" in variant.formats and chunk.columns < FULL_WIDTH
     is_crowded = not variant.aligned or "log8" in variant.formats or has_narrow_codes
     return [
         dict(
-            between if number % 2 else _sweep_constants(variant, chunk, stage.height),
+            between if number % 2 else _pass_constants(variant, chunk, each.height),
             HYPERPARAMETERS=tl.constexpr(hyperparameters),  # bare, Triton takes the class for a tuple
             NAMES=" ".join(hyperparameters._fields),
-            STAGE=stage.function,
-            OPTION=stage.option,
+            FUNCTION=each.function,
+            OPTION=each.option,
             SUMS=f"sums_{max(number - 1, 0) // 2}",
-            **_launch_options(number % 2 == 0 and (is_crowded or stage.height > 2)),
+            **_launch_options(number % 2 == 0 and (is_crowded or each.height > 2)),
         )
-        for number, stage in enumerate(stages)
+        for number, each in enumerate(launches)
     ]
 
 
 class Batch:
+    """Steps weights of one variant and shape of chunk, with one launch for each pass and decision."""
+
     def __init__(
         self, key: tuple[Variant, ChunkShape], hyperparameters: Any, rows: Sequence[table.TableRow]
     ) -> None:
         self._variant, self._device, self._table = key[0], rows[0].workspace.device, table.join(rows)
         with self._on_device():
-            self._stages, self._options = _stage_constants(*key, hyperparameters), _launch_options(False)
+            self._launches = _launch_constants(*key, hyperparameters)
+            self._options = _launch_options(is_crowded=False)
         # Long tiles go first, so that the launch does not end on one.
         order = np.argsort(-self._table["columns"] * self._table["tile_rows"], kind="stable")
         self._tiles = self._upload(np.stack(table.tiles_of(self._table, order), axis=1))
@@ -185,21 +194,16 @@ class Batch:
             lrs = torch.stack([lr.to(self._device) for lr in on_device.values()]).float()
             self._settings[:, 0].index_copy_(0, self._upload(np.array(list(on_device), np.int64)), lrs)
 
-    def run(self, phase: int) -> None:
+    def run(self, pass_index: int) -> None:
         with self._on_device(), np.errstate(all="ignore"):  # the interpreter computes with NumPy
-            for number in range(max(2 * phase - 1, 0), min(2 * phase + 1, len(self._stages))):
+            for number in range(max(2 * pass_index - 1, 0), min(2 * pass_index + 1, len(self._launches))):
                 work = self._tensors if number % 2 else self._tiles
                 if len(work):
-                    launch(
-                        run_stage,
-                        (len(work),),
-                        self._uploaded_table,
-                        work,
-                        self._settings,
-                        **self._stages[number],
-                    )
-            if 2 * phase + 1 < len(self._stages):
-                constants = dict(SUMS=f"sums_{phase}", SIZE=f"sums_{phase}_size", TILES=8, COLUMNS=FULL_WIDTH)
+                    arguments = self._uploaded_table, work, self._settings
+                    launch(run_function, (len(work),), *arguments, **self._launches[number])
+            if 2 * pass_index + 1 < len(self._launches):
+                sums = f"sums_{pass_index}"
+                constants = dict(SUMS=sums, SIZE=f"{sums}_size", TILES=8, COLUMNS=FULL_WIDTH)
                 launch(collect, self._collect_grid, self._uploaded_table, **constants, **self._options)
 
     def _on_device(self) -> Any:

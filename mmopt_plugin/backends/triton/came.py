@@ -1,4 +1,4 @@
-"""CAME. A matrix takes three sweeps, and any other tensor two.
+"""CAME's kernels in Triton. A matrix takes three passes, and any other tensor two.
 
 Sums are laid out as in the CPU kernels. A matrix's scratch holds the column factors of ``approx(R, C)``
 and of ``approx(R', C')``, and then the new ``R``. Its small states are ``R``, ``C``, ``R'`` and ``C'``.
@@ -7,13 +7,14 @@ and of ``approx(R', C')``, and then the new ``R``. Its small states are ``R``, `
 import triton
 import triton.language as tl
 
+from mmopt_plugin.backends.hand_written import CameKernel
+from mmopt_plugin.backends.triton.common import agreeing_share, count_agreement, flag_bad_gradient
 from mmopt_plugin.backends.triton.formats import (
     FULL_WIDTH,
-    LEAST_AGREEMENT,
     PITCH,
     TINY,
     Chunk,
-    Stage,
+    Launch,
     Tile,
     block_scales,
     chunk_at,
@@ -29,9 +30,9 @@ from mmopt_plugin.backends.triton.formats import (
     steps,
     store_weight,
 )
-from mmopt_plugin.backends.triton.last_sweep import rewrite_tile
+from mmopt_plugin.backends.triton.last_pass import rewrite_tile
 
-TALLEST = 8  # the greatest height of a stage
+TALLEST = 8  # the greatest height of a pass
 
 
 @triton.jit
@@ -46,7 +47,7 @@ def _rsqrt(statistic: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _clip_divisor(t: Tile, h: tl.tuple, sum_of_squares: tl.tensor) -> tl.tensor:
-    """It holds the second moment's bias correction too."""
+    """Return what to divide the update by, for the clip and for the second moment's bias correction."""
     return tl.maximum(tl.sqrt(sum_of_squares / t.global_numel) / h.clip_threshold, 1 / h.v_correction)
 
 
@@ -54,17 +55,6 @@ def _clip_divisor(t: Tile, h: tl.tuple, sum_of_squares: tl.tensor) -> tl.tensor:
 def _moved(t: Tile, h: tl.tuple, c: Chunk, step: tl.tensor) -> tl.tensor:
     most, decay_factor = tl.abs(h.lr) * h.step_limit, 1 - h.lr * h.decay - h.fixed_decay
     return load_weight(t, c) * decay_factor - tl.maximum(tl.minimum(step, most), -most)
-
-
-@triton.jit
-def _count(m: tl.tensor, g: tl.tensor) -> tl.tuple:
-    """The elements whose momentum agrees with their gradient, and those that have a gradient."""
-    return folded(tl.where(m * g > 0, 1.0, 0.0)), folded(tl.where(g != 0, 1.0, 0.0))
-
-
-@triton.jit
-def _agreement(counts: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.load(counts) / tl.maximum(tl.load(counts + 1), 1.0), LEAST_AGREEMENT)
 
 
 @triton.jit
@@ -78,7 +68,7 @@ def _add_to_columns(t: Tile, sums: tl.tensor, row: tl.tensor, c: Chunk, values: 
 
 @triton.jit
 def _row_terms(values: tl.tensor) -> tl.tensor:
-    """Terms of the rows' sums. In a tall and wide chunk, each thread adds up its four neighbours at once."""
+    """Return terms of the rows' sums. In a tall and wide chunk, each thread adds up its four neighbours."""
     if values.shape[0] >= 4 and values.shape[1] >= FULL_WIDTH:
         values = tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 4, 4)), axis=2)
     return values
@@ -88,7 +78,7 @@ def _row_terms(values: tl.tensor) -> tl.tensor:
 def _row_statistic(
     t: Tile, old: tl.tensor, row: tl.tensor, squares: tl.tensor, one_minus_beta: tl.tensor, eps: tl.tensor
 ) -> tl.tensor:
-    """0 beyond the tile's last row."""
+    """Advance the running mean of each row's squares. It is 0 beyond the tile's last row."""
     rows = row + t.row_lanes
     means = tl.sum(squares, axis=1) / t.columns + eps
     return tl.where(
@@ -100,14 +90,14 @@ def _row_statistic(
 def _column_statistic(
     t: Tile, old: tl.tensor, columns: tl.tensor, one_minus_beta: tl.tensor, eps: tl.tensor
 ) -> tl.tuple:
-    """The new statistic, and the columns' factor in ``approx``."""
+    """Advance the running mean of each column's squares, and return it with its factor in ``approx``."""
     means = tl.load(t.sums + PITCH + columns, columns < t.columns, other=0.0) / t.global_rows + eps
     statistic = ema(tl.load(old + columns, columns < t.columns, other=0.0), means, one_minus_beta)
     return statistic, tl.sqrt(tl.load(t.sums) / t.global_rows) * _rsqrt(statistic)
 
 
 @triton.jit
-def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     one_minus_beta2, eps1, pitch = h.one_minus_beta2, h.eps1, _pitch(t)
     row_totals = tl.full(t.row_lanes.shape, 0.0, tl.float32)
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
@@ -129,7 +119,7 @@ def _measure_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
 
 
 @triton.jit
-def _factor_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _factor_gradient(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     one_minus_beta2, eps1 = h.one_minus_beta2, h.eps1
     energies = tl.full(t.column_lanes.shape, 0.0, tl.float32)
     for column in steps(0, t.columns, t.column_lanes.shape[0]):
@@ -158,12 +148,14 @@ def _update_and_momentum(t: Tile, c: Chunk, scales: tl.tuple, one_minus_beta1: t
 
 
 @triton.jit
-def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    """8-bit momentum is not stored yet: the step needs it unquantised, so the last sweep recomputes it."""
+def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
+    """Advance the momentum, and sum its squared residual by row and by column.
+
+    8-bit momentum is not stored yet: the step needs it unquantised, so the last pass recomputes it.
+    """
     if tl.load(t.outcome) == 0:
         one_minus_beta1, one_minus_beta3, eps2 = h.one_minus_beta1, h.one_minus_beta3, h.eps2
-        agreeing = folded(chunk_of_zeros(t))
-        nonzero = agreeing
+        counts = folded(chunk_of_zeros(t)), folded(chunk_of_zeros(t))
         row_totals = tl.full(t.row_lanes.shape, 0.0, tl.float32)
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             squares = _row_terms(chunk_of_zeros(t))
@@ -176,8 +168,7 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
                     if t.state_0.dtype.element_ty == tl.float32:
                         tl.store(t.state_0 + c.base + c.offset, m, c.mask)
                     if CAUTIOUS:
-                        counts = _count(m, load_grad(t, c))
-                        agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
+                        counts = count_agreement(counts, m, load_grad(t, c))
                     squares += _row_terms((u - m) * (u - m))
                     _add_to_columns(t, t.partial + PITCH, row, c, (u - m) * (u - m))
             statistic = _row_statistic(t, t.small_2, row, squares, one_minus_beta3, eps2)
@@ -189,12 +180,12 @@ def _measure_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_C
             tl.store(t.small_2 + rows, statistic, rows < t.end_row)
         tl.store(t.partial, tl.sum(row_totals))
         if CAUTIOUS:
-            tl.store(t.partial + PITCH + _pitch(t), tl.sum(agreeing))
-            tl.store(t.partial + PITCH + _pitch(t) + 1, tl.sum(nonzero))
+            tl.store(t.partial + PITCH + _pitch(t), tl.sum(counts[0]))
+            tl.store(t.partial + PITCH + _pitch(t) + 1, tl.sum(counts[1]))
 
 
 @triton.jit
-def _factor_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _factor_residual(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         one_minus_beta3, eps2 = h.one_minus_beta3, h.eps2
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
@@ -221,12 +212,12 @@ def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, CAUTIOUS: t
 
 
 @triton.jit
-def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _descend(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         lr = h.lr * h.m_correction * h.residual_correction
         if CAUTIOUS:
-            lr /= _agreement(t.sums + PITCH + _pitch(t))
-        rewrite_tile(t, (h, lr), _advance, CAUTIOUS, lr != 0, STOCHASTIC_CODES, False, not CAUTIOUS)
+            lr /= agreeing_share(t.sums + PITCH + _pitch(t))
+        rewrite_tile(t, (h, lr), _advance, CAUTIOUS, lr != 0, False, not CAUTIOUS)
 
 
 @triton.jit
@@ -237,7 +228,7 @@ def _normalised(t: Tile, h: tl.tuple, c: Chunk) -> tl.tuple:
 
 
 @triton.jit
-def _measure_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _measure_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     squares = chunk_of_zeros(t)
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         for column in steps(0, t.columns, t.column_lanes.shape[0]):
@@ -247,42 +238,40 @@ def _measure_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC
 
 
 @triton.jit
-def _judge_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    tl.store(t.outcome, tl.where(is_finite(tl.load(t.sums)), 0.0, 1.0))
+def _decide_clip(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
+    flag_bad_gradient(t, h, False)
     tl.store(t.scratch, 1 / _clip_divisor(t, h, tl.load(t.sums)))
 
 
 @triton.jit
-def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    """A cautious step waits for the counts, and takes another sweep."""
+def _update_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
+    """Advance both moments, and move the weight. A cautious step leaves that to another pass."""
     if tl.load(t.outcome) == 0:
         lr, clip = h.lr * h.m_correction, tl.load(t.scratch)
-        agreeing = folded(chunk_of_zeros(t))
-        nonzero = agreeing
+        counts = folded(chunk_of_zeros(t)), folded(chunk_of_zeros(t))
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 u, v = _normalised(t, h, c)
                 m = ema(load(t.state_0, c), u * clip, h.one_minus_beta1)
                 if CAUTIOUS:  # before any store, so that the compiler reuses the gradient that it has loaded
-                    counts = _count(m, load_grad(t, c))
-                    agreeing, nonzero = agreeing + counts[0], nonzero + counts[1]
+                    counts = count_agreement(counts, m, load_grad(t, c))
                 else:
                     store_weight(t, c, _moved(t, h, c, lr * m), lr != 0)
                 tl.store(t.state_1 + c.base + c.offset, v, c.mask)
                 tl.store(t.state_0 + c.base + c.offset, m, c.mask)
         if CAUTIOUS:
-            tl.store(t.partial, tl.sum(agreeing))
-            tl.store(t.partial + 1, tl.sum(nonzero))
+            tl.store(t.partial, tl.sum(counts[0]))
+            tl.store(t.partial + 1, tl.sum(counts[1]))
 
 
 @triton.jit
-def _weigh_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    tl.store(t.scratch, h.lr * h.m_correction / _agreement(t.sums))
+def _decide_cautious_lr(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
+    tl.store(t.scratch, h.lr * h.m_correction / agreeing_share(t.sums))
 
 
 @triton.jit
-def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         lr = tl.load(t.scratch)
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
@@ -293,18 +282,17 @@ def _descend_unfactored(t: Tile, h: tl.tuple, CAUTIOUS: tl.constexpr, STOCHASTIC
                 store_weight(t, c, _moved(t, h, c, lr * update), h.lr != 0)
 
 
-def stages(kernel: str, is_coded: bool) -> list[Stage]:
-    """The option says whether the step is cautious. Stages that are the same either way are compiled once."""
-    cautious = "cautious" in kernel
-    if kernel.endswith("unfactored"):
-        plain = [Stage(_measure_unfactored, False), Stage(_judge_unfactored, False)]
-        masking = [Stage(_weigh_unfactored, False), Stage(_descend_unfactored, False)]
-        return [*plain, Stage(_update_unfactored, cautious), *masking * cautious]
+def launches(kernel: CameKernel, is_coded: bool) -> list[Launch]:
+    """Return the passes and decisions in order. Those that ignore ``CAUTIOUS`` get False, to compile once."""
+    cautious = kernel.cautious
+    if not kernel.factored:
+        plain = [Launch(_measure_unfactored), Launch(_decide_clip), Launch(_update_unfactored, cautious)]
+        return [*plain, Launch(_decide_cautious_lr), Launch(_descend_unfactored)] if cautious else plain
     # Column sums go through memory once for each chunk, so taller ones save trips.
     return [
-        Stage(_measure_gradient, False, height=TALLEST),
-        Stage(_factor_gradient, False),
-        Stage(_measure_residual, cautious, height=4),
-        Stage(_factor_residual, False),
-        Stage(_descend, cautious, height=1 if is_coded else 2),
+        Launch(_measure_gradient, height=TALLEST),
+        Launch(_factor_gradient),
+        Launch(_measure_residual, cautious, height=4),
+        Launch(_factor_residual),
+        Launch(_descend, cautious, height=1 if is_coded else 2),
     ]

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from mmopt_plugin.backends.rule import Elementwise
+from mmopt_plugin.backends.triton.common import flag_bad_gradient
 from mmopt_plugin.backends.triton.formats import (
     Chunk,
-    Stage,
+    Launch,
     Tile,
     chunk_at,
     chunk_of_zeros,
@@ -21,7 +22,7 @@ from mmopt_plugin.backends.triton.formats import (
     scales_of_states,
     steps,
 )
-from mmopt_plugin.backends.triton.last_sweep import rewrite_tile
+from mmopt_plugin.backends.triton.last_pass import rewrite_tile
 from mmopt_plugin.backends.vocabulary import kernel_functions, translate
 
 
@@ -60,7 +61,7 @@ def _states(t: Tile, c: Chunk, scales: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _measure(t: Tile, h: tl.tuple, MEASURE: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _measure(t: Tile, h: tl.tuple, MEASURE: tl.constexpr) -> None:
     scalars = tl.load(t.small_0), tl.load(t.small_1)
     first = folded(chunk_of_zeros(t))
     second, third = first, first
@@ -80,8 +81,8 @@ def _measure(t: Tile, h: tl.tuple, MEASURE: tl.constexpr, STOCHASTIC_CODES: tl.c
 
 
 @triton.jit
-def _decide(t: Tile, h: tl.tuple, DECIDE: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    """It leaves the rate in the scratch, and behind that the scalars as they were."""
+def _decide(t: Tile, h: tl.tuple, DECIDE: tl.constexpr) -> None:
+    """Run the math's ``decide``, and leave in the scratch the rate and then the old scalars."""
     first, second, third = tl.load(t.sums), tl.load(t.sums + 1), tl.load(t.sums + 2)
     ok = is_finite(first) & is_finite(second) & is_finite(third)
     scalars = tl.load(t.small_0), tl.load(t.small_1)
@@ -99,7 +100,7 @@ def _decide(t: Tile, h: tl.tuple, DECIDE: tl.constexpr, STOCHASTIC_CODES: tl.con
 
 @triton.jit
 def _within(c: Chunk, state: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """The math need not give 0 for the lanes beyond a coded block."""
+    """Put 0 into the lanes beyond a coded block, which the math need not do."""
     if state.dtype.element_ty.primitive_bitwidth < 32:
         values = tl.where(c.mask, values, 0.0)
     return values
@@ -110,12 +111,8 @@ def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, ADVANCE: tl
     h, scalars, rate = context
     g, p, state = load_grad(t, c), load_weight(t, c), _states(t, c, scales)
     direction, first, second = ADVANCE(h, g, p, state, scalars, rate)
-    return (
-        _within(c, t.state_0, first),
-        _within(c, t.state_1, second),
-        p * (1 - h.lr * h.decay) - rate * direction,
-        0.0,
-    )
+    moved = p * (1 - h.lr * h.decay) - rate * direction
+    return _within(c, t.state_0, first), _within(c, t.state_1, second), moved, 0.0
 
 
 @triton.jit
@@ -125,42 +122,31 @@ def _advance_where_good(
     first, second, moved, _ = _advance(t, context, c, scales, ADVANCE)
     g, p, state = load_grad(t, c), load_weight(t, c), _states(t, c, scales)
     ok = is_finite(g * g)
-    return (
-        tl.where(ok, first, state[0]),
-        tl.where(ok, second, state[1]),
-        tl.where(ok, moved, p),
-        folded(g * g * 0),
-    )
+    first, second = tl.where(ok, first, state[0]), tl.where(ok, second, state[1])
+    return first, second, tl.where(ok, moved, p), folded(g * g * 0)
 
 
 @triton.jit
-def _update_tensor(t: Tile, h: tl.tuple, ADVANCE: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _update_tensor(t: Tile, h: tl.tuple, ADVANCE: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         rate, scalars = tl.load(t.scratch), (tl.load(t.scratch + 1), tl.load(t.scratch + 2))
         moves = (rate != 0) | (h.lr * h.decay != 0)
-        rewrite_tile(t, (h, scalars, rate), _advance, ADVANCE, moves, STOCHASTIC_CODES, True)
+        rewrite_tile(t, (h, scalars, rate), _advance, ADVANCE, moves, True)
 
 
 @triton.jit
-def _update_elements(t: Tile, h: tl.tuple, ADVANCE: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _update_elements(t: Tile, h: tl.tuple, ADVANCE: tl.constexpr) -> None:
     context = h, (h.lr, h.lr), h.lr  # such math has no scalars
-    tl.store(
-        t.partial, rewrite_tile(t, context, _advance_where_good, ADVANCE, h.lr != 0, STOCHASTIC_CODES, True)
-    )
-
-
-@triton.jit
-def _report(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    tl.store(t.outcome, tl.where(is_finite(tl.load(t.sums)), 0.0, 1.0))
+    tl.store(t.partial, rewrite_tile(t, context, _advance_where_good, ADVANCE, h.lr != 0, True))
 
 
 @functools.cache
-def stages(kernel: Elementwise, states: int, scalars: int) -> list[Stage]:
-    """Each with its option, which is the algorithm's function that it runs."""
+def launches(kernel: Elementwise, states: int, scalars: int) -> list[Launch]:
+    """Return the passes and decisions in order. Each one's option is the math's function that it runs."""
     advance, *others = (
         translate(function, _WORDS, triton.jit, tl.constexpr)
         for function in kernel_functions(kernel, states, scalars)
     )
     if not others:
-        return [Stage(_update_elements, advance), Stage(_report, False)]
-    return [Stage(_measure, others[0]), Stage(_decide, others[1]), Stage(_update_tensor, advance)]
+        return [Launch(_update_elements, advance), Launch(flag_bad_gradient)]
+    return [Launch(_measure, others[0]), Launch(_decide, others[1]), Launch(_update_tensor, advance)]

@@ -31,23 +31,26 @@ _FP16_SMALLEST_NORMAL = tl.constexpr(rounding.FP16_SMALLEST_NORMAL)
 
 
 def _interpreted_steps(*bounds: tl.tensor | int) -> range:
-    """An older Triton's interpreter cannot bound a ``range`` by a tensor under NumPy 2.4."""
+    """Make a ``range`` from tensors, which an older Triton's interpreter cannot do under NumPy 2.4."""
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else int(b) for b in bounds))
 
 
 steps = _interpreted_steps if triton.knobs.runtime.interpret else tl.range
 
 
-class Stage(NamedTuple):
+class Launch(NamedTuple):
+    """One pass or decision of a kernel."""
+
     function: Any
-    option: Any  # a constant for it
-    height: int = 1  # a sweep with registers to spare takes this many wide chunks at once
+    option: Any = False  # a constant for it
+    height: int = 1  # a pass with registers to spare takes this many wide chunks at once
 
 
 class Tile(NamedTuple):
     """A row of the table with typed pointers, and the rows that this program covers.
 
-    bf16 is held as int16, 4-bit codes as uint16, and a state that the rule lacks as int32.
+    bf16 is held as int16, 4-bit codes as uint16, and a state that the rule lacks as int32. Only a
+    field's type is known while compiling, so the length of a tuple stands for a constant.
     """
 
     weight: tl.tensor
@@ -59,6 +62,8 @@ class Tile(NamedTuple):
     scales_0: tl.tensor
     state_1: tl.tensor
     scales_1: tl.tensor
+    stochastic_0: tl.tuple  # has an item if that state's codes are rounded stochastically
+    stochastic_1: tl.tuple
     small_0: tl.tensor
     small_1: tl.tensor
     small_2: tl.tensor
@@ -85,6 +90,8 @@ class Tile(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """The indices and masks of the elements that a program holds at once."""
+
     rows: tl.tensor
     has_row: tl.tensor
     columns: tl.tensor
@@ -103,9 +110,8 @@ def chunk_at(t: Tile, row: tl.tensor, column: tl.tensor, end_column: tl.tensor) 
     has_row, has_column = rows < t.end_row, columns < end_column
     base = tl.cast(row, tl.int64) * t.columns
     offset = t.row_lanes[:, None] * t.columns + columns[None, :]
-    remaining = tl.minimum(tl.minimum(t.numel, t.end_row.to(tl.int64) * t.columns) - base, 1 << 30).to(
-        tl.int32
-    )
+    tile_end = tl.minimum(t.numel, t.end_row.to(tl.int64) * t.columns)
+    remaining = tl.minimum(tile_end - base, 1 << 30).to(tl.int32)
     mask = has_column[None, :] & (offset < remaining)
     return Chunk(rows, has_row, columns, has_column, base, offset, mask, row, column, end_column)
 
@@ -117,7 +123,7 @@ def chunk_of_zeros(t: Tile) -> tl.tensor:
 
 @triton.jit
 def folded(values: tl.tensor) -> tl.tensor:
-    """Terms of a sum over the tile, in as few registers as can be had without asking another thread."""
+    """Reduce the terms of a sum over the tile to as few registers as can be had without another thread."""
     if values.shape[1] >= FULL_WIDTH:
         values = tl.sum(values, axis=0, keep_dims=True)
     return values
@@ -125,7 +131,10 @@ def folded(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A branch would cost registers, and the interpreter cannot broadcast ``mask & condition``."""
+    """Clear a mask unless the condition holds.
+
+    A branch would cost registers, and the interpreter cannot broadcast ``mask & condition``.
+    """
     return tl.where(condition, mask, False)
 
 
@@ -141,7 +150,9 @@ def is_finite(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _addresses(array: tl.tensor, c: Chunk, layout: tl.tuple) -> tl.tensor:
-    """Chunks count in row-major order. ``channels_last`` stores each output channel transposed.
+    """Compute the addresses of a chunk, which counts in row-major order, in a tensor of either layout.
+
+    ``channels_last`` stores each output channel transposed.
 
     A chunk's elements still lie close together there, so the caches serve all but the first access to a line.
     """
@@ -193,7 +204,7 @@ def _random_words(t: Tile, c: Chunk) -> tl.tensor:
 
 @triton.jit
 def _half_of_last_place(bits: tl.tensor) -> tl.tensor:
-    """Added before the low half is dropped, it rounds to the nearest bf16, and a tie to the even one."""
+    """Return what to add so that dropping the low half rounds to the nearest bf16, and a tie to even."""
     return 0x7FFF + ((bits >> 16) & 1)
 
 
@@ -239,23 +250,23 @@ def _block_numbers(t: Tile, row: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_spacing(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum((_bits(top) - _bits(bottom)).to(tl.float32), 1.0), _LOG_RANGE) * (
-        1 / _LOG_STEPS
-    )
+    span = (_bits(top) - _bits(bottom)).to(tl.float32)
+    return tl.minimum(tl.maximum(span, 1.0), _LOG_RANGE) * (1 / _LOG_STEPS)
 
 
 @triton.jit
 def block_scales(t: Tile, state: tl.tensor, scales: tl.tensor, row: tl.tensor, start: tl.tensor) -> tl.tuple:
-    """For each row of a chunk, of the block that starts at the column ``start``: its scale, and for the
-    logarithmic code its spacing."""
+    """Load the scales of the blocks that start at the column ``start``, one for each row of a chunk.
+
+    The second value is the spacing of the logarithmic code.
+    """
     has_row = row + t.row_lanes < t.end_row
     scale = tl.full(t.row_lanes.shape, 1.0, tl.float32)
     spacing = scale
     if state.dtype.element_ty == tl.uint8:
         scale = tl.load(scales + 2 * _block_numbers(t, row, start), has_row, other=0.0)
-        spacing = _log_spacing(
-            scale, tl.load(scales + 2 * _block_numbers(t, row, start) + 1, has_row, other=0.0)
-        )
+        bottom = tl.load(scales + 2 * _block_numbers(t, row, start) + 1, has_row, other=0.0)
+        spacing = _log_spacing(scale, bottom)
     elif state.dtype.element_ty.primitive_bitwidth < 32:
         scale = tl.load(scales + _block_numbers(t, row, start), has_row, other=0.0)
     return scale, spacing
@@ -263,14 +274,13 @@ def block_scales(t: Tile, state: tl.tensor, scales: tl.tensor, row: tl.tensor, s
 
 @triton.jit
 def scales_of_states(t: Tile, row: tl.tensor, start: tl.tensor) -> tl.tuple:
-    return block_scales(t, t.state_0, t.scales_0, row, start), block_scales(
-        t, t.state_1, t.scales_1, row, start
-    )
+    first = block_scales(t, t.state_0, t.scales_0, row, start)
+    return first, block_scales(t, t.state_1, t.scales_1, row, start)
 
 
 @triton.jit
 def _nibble_words(t: Tile, state: tl.tensor, c: Chunk) -> tl.tuple:
-    """The addresses of the words that hold a chunk's 4-bit codes, and their mask."""
+    """Compute the addresses of the words that hold a chunk's 4-bit codes, and their mask."""
     CODES: tl.constexpr = t.nibble_lanes.shape[0]
     if CODES == 2:
         state = state.to(tl.pointer_type(tl.uint8))
@@ -283,7 +293,7 @@ def _nibble_words(t: Tile, state: tl.tensor, c: Chunk) -> tl.tuple:
 
 @triton.jit
 def _load_nibbles(t: Tile, state: tl.tensor, c: Chunk) -> tl.tensor:
-    """Each code is shifted to the top of a word and back, with its sign."""
+    """Load 4-bit codes as fp32. Each is shifted to the top of a word and back, with its sign."""
     addresses, mask = _nibble_words(t, state, c)
     words = tl.load(addresses, mask, other=0).to(tl.int32)
     codes = (words[:, :, None] << (-4 * t.nibble_lanes + 28)[None, None, :]) >> 28
@@ -325,7 +335,7 @@ def store_scales(
     top: tl.tensor,
     bottom: tl.tensor,
 ) -> tl.tuple:
-    """From a block's extremes. Returns what ``block_scales`` now would."""
+    """Store a block's scales, given its extremes, and return what ``block_scales`` now would."""
     has_row = row + t.row_lanes < t.end_row
     spacing = top
     if state.dtype.element_ty == tl.uint8:
@@ -347,7 +357,7 @@ def store_state(
     c: Chunk,
     values: tl.tensor,
     scales: tl.tuple,
-    STOCHASTIC: tl.constexpr,
+    stochastic: tl.tuple,
     DITHERS: tl.constexpr,
 ) -> None:
     if state.dtype.element_ty == tl.uint8:
@@ -358,7 +368,7 @@ def store_state(
         values *= tl.where(scales[0] >= TINY, 1 / scales[0], 0.0)[:, None]
     if state.dtype.element_ty == tl.int8:
         level = tl.abs(values) * (_TOP_CODE * _TOP_CODE)
-        if STOCHASTIC:
+        if len(stochastic) > 0:
             below = tl.floor(tl.sqrt(level))
             rises = level - below * below > _fractions(t, c) * (2 * below + 1)
             code = tl.minimum(tl.where(rises, below + 1, below), _TOP_CODE)

@@ -1,22 +1,21 @@
-"""Muon's passes around its iteration, with their sums and states as in the CPU kernels."""
+"""Muon's kernel in Triton: the passes around Newton-Schulz, with sums and states as on the CPU."""
 
 import triton
 import triton.language as tl
 
-from mmopt_plugin.backends import rule
+from mmopt_plugin.backends import hand_written
+from mmopt_plugin.backends.triton.common import agreeing_share, count_agreement, flag_bad_gradient
 from mmopt_plugin.backends.triton.formats import (
     INFINITY,
-    LEAST_AGREEMENT,
     TINY,
     Chunk,
-    Stage,
+    Launch,
     Tile,
     block_scales,
     chunk_at,
     chunk_of_zeros,
     ema,
     folded,
-    is_finite,
     load,
     load_grad,
     load_state,
@@ -24,14 +23,15 @@ from mmopt_plugin.backends.triton.formats import (
     steps,
     store_work,
 )
-from mmopt_plugin.backends.triton.last_sweep import rewrite_tile
+from mmopt_plugin.backends.triton.last_pass import rewrite_tile
 
-_ROW_EPS = tl.constexpr(rule.ROW_EPS)
-_ROW_RATE = tl.constexpr(rule.ROW_RATE)
+TALLEST = 2  # the greatest height of a pass
+_ROW_EPS = tl.constexpr(hand_written.ROW_EPS)
+_ROW_RATE = tl.constexpr(hand_written.ROW_RATE)
 
 
 @triton.jit
-def _measure_gradient(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _measure_gradient(t: Tile, h: tl.tuple, UNUSED: tl.constexpr) -> None:
     squares = folded(chunk_of_zeros(t))
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         for start in steps(0, t.columns, t.block):
@@ -47,29 +47,23 @@ def _measure_gradient(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_COD
 
 
 @triton.jit
-def _judge(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    tl.store(t.outcome, tl.where(is_finite(tl.load(t.sums)), 0.0, 1.0))
-
-
-@triton.jit
 def _row_factors(h: tl.tuple, statistic: tl.tensor) -> tl.tensor:
     return tl.where(h.normalize_rows > 0, 1 / (tl.sqrt(statistic) + _ROW_EPS), 1.0)
 
 
 @triton.jit
-def _measure_direction(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _measure_direction(t: Tile, h: tl.tuple, UNUSED: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
         before = tl.full(t.row_lanes.shape, 0.0, tl.float32)
-        agreeing = folded(chunk_of_zeros(t))
-        after, nonzero = before, agreeing
+        after = before
+        counts = folded(chunk_of_zeros(t)), folded(chunk_of_zeros(t))
         for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
             squares = chunk_of_zeros(t)
             for column in steps(0, t.columns, t.column_lanes.shape[0]):
                 c = chunk_at(t, row, column, t.columns)
                 d, g = load(t.work, c), load_grad(t, c)
                 squares += d * d
-                agreeing += folded(tl.where(d * g > 0, 1.0, 0.0))
-                nonzero += folded(tl.where(g != 0, 1.0, 0.0))
+                counts = count_agreement(counts, d, g)
             rows, row_sums = row + t.row_lanes, tl.sum(squares, axis=1)
             old = tl.load(t.small_0 + rows, rows < t.end_row, other=0.0)
             statistic = ema(old, row_sums / t.columns, _ROW_RATE)
@@ -80,13 +74,13 @@ def _measure_direction(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CO
             after += row_sums * factors * factors
         tl.store(t.partial, tl.sum(before))
         tl.store(t.partial + 1, tl.sum(after))
-        tl.store(t.partial + 2, tl.sum(agreeing))
-        tl.store(t.partial + 3, tl.sum(nonzero))
+        tl.store(t.partial + 2, tl.sum(counts[0]))
+        tl.store(t.partial + 3, tl.sum(counts[1]))
 
 
 @triton.jit
-def _weigh(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
-    share = tl.maximum(tl.load(t.sums + 2) / tl.maximum(tl.load(t.sums + 3), 1.0), LEAST_AGREEMENT)
+def _decide_rate(t: Tile, h: tl.tuple, UNUSED: tl.constexpr) -> None:
+    share = agreeing_share(t.sums + 2)
     gain = tl.sqrt(tl.load(t.sums) / tl.maximum(tl.load(t.sums + 1), TINY))
     tl.store(t.scratch, h.lr * gain / tl.where(h.cautious > 0, share, 1.0))
 
@@ -102,15 +96,15 @@ def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, UNUSED: tl.
 
 
 @triton.jit
-def _descend(t: Tile, h: tl.tuple, UNUSED: tl.constexpr, STOCHASTIC_CODES: tl.constexpr) -> None:
+def _descend(t: Tile, h: tl.tuple, UNUSED: tl.constexpr) -> None:
     if tl.load(t.outcome) == 0:
-        rewrite_tile(t, (h, tl.load(t.scratch)), _advance, False, h.lr != 0, STOCHASTIC_CODES, True)
+        rewrite_tile(t, (h, tl.load(t.scratch)), _advance, False, h.lr != 0, True)
 
 
-STAGES = [
-    Stage(_measure_gradient, False, height=2),
-    Stage(_judge, False),
-    Stage(_measure_direction, False, height=2),
-    Stage(_weigh, False),
-    Stage(_descend, False),
+LAUNCHES = [
+    Launch(_measure_gradient, height=TALLEST),
+    Launch(flag_bad_gradient),
+    Launch(_measure_direction, height=TALLEST),
+    Launch(_decide_rate),
+    Launch(_descend),
 ]

@@ -1,4 +1,4 @@
-"""The two kernels that are launched: one runs any stage on a table, and one adds up partial sums."""
+"""The two functions that are launched: one runs any pass or decision, and one adds up partial sums."""
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ def _count(names: str) -> int:
 
 @triton.jit
 def _field(fields: tl.tensor, NAME: tl.constexpr, MULTIPLE_OF: tl.constexpr = 1) -> tl.tensor:
-    """The compiler vectorises only what it knows to be aligned."""
+    """Load one field of a table's row. The compiler vectorises only what it knows to be aligned."""
     value = tl.load(fields + _place(_FIELDS, NAME))
     return tl.multiple_of(value, MULTIPLE_OF)
 
@@ -42,20 +42,21 @@ def _partials(fields: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def run_stage(
+def run_function(
     table: tl.tensor,
     work: tl.tensor,
     settings: tl.tensor,
     HYPERPARAMETERS: tl.constexpr,
     NAMES: tl.constexpr,
-    STAGE: tl.constexpr,
+    FUNCTION: tl.constexpr,
     OPTION: tl.constexpr,
     SUMS: tl.constexpr,
     WEIGHT: tl.constexpr,
     WORK: tl.constexpr,
     STATE_0: tl.constexpr,
     STATE_1: tl.constexpr,
-    STOCHASTIC_CODES: tl.constexpr,
+    STOCHASTIC_0: tl.constexpr,
+    STOCHASTIC_1: tl.constexpr,
     WEIGHT_CHANNELS_LAST: tl.constexpr,
     GRAD_CHANNELS_LAST: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -63,7 +64,7 @@ def run_stage(
     COLUMNS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """Each program takes one (tensor, tile) pair of ``work``.
+    """Run a pass or a decision. Each program takes one (tensor, tile) pair of ``work``.
 
     ``settings`` has a row of hyperparameters per tensor. Their ``NAMES`` are part of Triton's cache key.
     """
@@ -81,6 +82,8 @@ def run_stage(
         _pointer(fields, "scales_0", tl.float32, 1),
         _pointer(fields, "state_1", STATE_1, VECTOR),
         _pointer(fields, "scales_1", tl.float32, 1),
+        (0,)[:STOCHASTIC_0],
+        (0,)[:STOCHASTIC_1],
         _pointer(fields, "small_0", tl.float32, 1),
         _pointer(fields, "small_1", tl.float32, 1),
         _pointer(fields, "small_2", tl.float32, 1),
@@ -109,7 +112,7 @@ def run_stage(
     values = (tl.load(row),)
     for index in tl.static_range(1, _count(NAMES)):
         values = values + (tl.load(row + index),)  # type: ignore[assignment]  # noqa: RUF005 (Triton lacks *)
-    STAGE(t, HYPERPARAMETERS(*values), OPTION, STOCHASTIC_CODES)
+    FUNCTION(t, HYPERPARAMETERS(*values), OPTION)
 
 
 @triton.jit

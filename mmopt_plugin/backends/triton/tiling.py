@@ -28,7 +28,7 @@ class ChunkShape(NamedTuple):
         return self.kept * self.columns
 
     def stacked(self, height: int) -> ChunkShape:
-        """Narrow chunks are tall already."""
+        """Make a wide chunk this many times as tall. Narrow chunks are tall already."""
         return self._replace(rows=self.rows * height) if self.columns >= FULL_WIDTH else self
 
 
@@ -41,7 +41,7 @@ _FOR_TWO_STATES = *_THIN, ChunkShape(8, 64, 2), ChunkShape(4, 128, 2)
 
 
 def chunk_for(block: int, kept_states: int) -> ChunkShape:
-    """For rows whose blocks have this length. A row without a code is one block."""
+    """Choose the chunk for rows whose blocks have this length. A row without a code is one block."""
     *thin, wide = _FOR_TWO_STATES if kept_states > 1 else _FOR_ROWS
     if kept_states and block > wide.longest_block:
         return wide._replace(kept=0)
@@ -49,7 +49,7 @@ def chunk_for(block: int, kept_states: int) -> ChunkShape:
 
 
 def tile_rows(rows: int, columns: int, multiple: int, share_of_matrix: float) -> int:
-    """A height, in whole ``multiple``s, that cuts these rows into tiles of nearly one size.
+    """Choose a height, in whole ``multiple``s, that cuts these rows into tiles of nearly one size.
 
     ``share_of_matrix`` is the part of a matrix's rows that this rank holds, or 0 if no column sums are
     needed. A shard gets shorter tiles: it has less work to fill a GPU with, and room for their sums.

@@ -1,8 +1,8 @@
-"""Runs Muon's iteration between the passes: on a few matrices at a time, and on each of them once.
+"""Runs a rule's matrix function between its first two passes, in rounds, and on each matrix once.
 
-The first pass writes each weight's update into its *work* tensor. The iteration replaces that by the
-direction, which the other passes read. Under FSDP2 a work tensor holds only a shard, so the shards travel to
-one rank and back.
+The first pass writes each weight's update into its *work* tensor. The function replaces that by its result,
+which the other passes read. Under FSDP2 a work tensor holds only a shard, so the shards travel to one rank
+and back.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmopt_plugin.backends import newton_schulz
 from mmopt_plugin.backends.param_info import ParamInfo, padded
+from mmopt_plugin.backends.rule import MatrixFunction, Rule
 from mmopt_plugin.state.spec import Shape
 
 # The temporaries are those of one round, and there are about this many however large the model is.
@@ -28,16 +28,18 @@ _LEAST_ROUND, _LEAST_CPU_ROUND = 1 << 23, 1 << 18
 
 
 class Matrices(NamedTuple):
-    """What the iteration makes of one weight."""
+    """Equal matrices, such as those that one weight is cut into, and the function to apply to them."""
 
     rows: int
     columns: int
-    steps: int
+    function: MatrixFunction
     count: int  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, shape: Shape, iteration: Any) -> Matrices:
-        return cls(shape[0] // iteration.parts, math.prod(shape[1:]), iteration.steps, iteration.parts)
+    def of(cls, shape: Shape, rule: Rule) -> Matrices:
+        assert rule.matrix_function is not None
+        count = rule.matrix_count
+        return cls(shape[0] // count, math.prod(shape[1:]), rule.matrix_function, count)
 
     @property
     def numel(self) -> int:
@@ -45,11 +47,11 @@ class Matrices(NamedTuple):
 
     @property
     def operations(self) -> int:
-        return self.count * newton_schulz.operations(self.rows, self.columns, self.steps)
+        return self.count * self.function.operations(self.rows, self.columns)
 
 
 def split_into_rounds(weights: Sequence[Matrices], ranks: int, device: torch.device) -> list[list[int]]:
-    """The places of the weights that are stepped together. It goes by global shapes, so all ranks agree."""
+    """List the places of each round's weights. It goes by global shapes, so all ranks agree."""
     sizes = [weight.numel for weight in weights]
     least = _LEAST_CPU_ROUND if device.type == "cpu" and ranks == 1 else _LEAST_ROUND
     budget, filled = max(ranks * max(least, *sizes), sum(sizes) // _ROUNDS), math.inf
@@ -64,7 +66,7 @@ def split_into_rounds(weights: Sequence[Matrices], ranks: int, device: torch.dev
 
 
 def owners_of(weights: Sequence[Matrices], ranks: int) -> list[int]:
-    """The rank that iterates each weight: the costliest first, to whichever has least to do so far."""
+    """Give each weight to a rank: the costliest first, to whichever has least to do so far."""
     loads, owners = [0] * ranks, [0] * len(weights)
     for place in sorted(range(len(weights)), key=lambda place: -weights[place].operations):
         owners[place] = loads.index(min(loads))
@@ -73,7 +75,7 @@ def owners_of(weights: Sequence[Matrices], ranks: int) -> list[int]:
 
 
 def peak_elements(weights: Sequence[Matrices], ranks: int, device: torch.device) -> int:
-    """The most that any rank holds at once for these weights, in elements of their work tensors."""
+    """Count the most elements of work tensors that any rank holds at once for these weights."""
     peak = 0
     for places in split_into_rounds(weights, ranks, device):
         members = [weights[place] for place in places]
@@ -105,22 +107,22 @@ class _Stacks:
     @property
     def temporaries(self) -> int:
         return max(
-            each.count * newton_schulz.temporaries(each.rows, each.columns) for _, each in self._stacks
+            each.count * each.function.temporaries(each.rows, each.columns) for _, each in self._stacks
         )
 
-    def iterate(self, buffer: Tensor) -> None:
-        for span, (rows, columns, steps, count) in self._stacks:
-            newton_schulz.orthogonalize_(buffer[span].view(count, rows, columns), steps)
+    def apply_(self, buffer: Tensor) -> None:
+        for span, (rows, columns, function, count) in self._stacks:
+            function.apply_(buffer[span].view(count, rows, columns))
 
 
-class Iteration:
-    """For the weights of one round, which have the same device, dtype and sharding."""
+class Round:
+    """Applies the matrix functions of one round's weights, which have the same device, dtype and sharding."""
 
     def __init__(self, infos: Sequence[ParamInfo]) -> None:
-        weights = [Matrices.of(info.shard.shape, info.rule.iteration) for info in infos]
+        weights = [Matrices.of(info.shard.shape, info.rule) for info in infos]
         first, self._group = infos[0], infos[0].shard.group
         self._device = first.weight.device
-        self._dtype = newton_schulz.work_dtype(first.param.dtype, self._device)
+        self._dtype = weights[0].function.work_dtype(first.param.dtype, self._device)
         if self._group is None:
             self._stacks = _Stacks(weights)
             self._spans, self._size = self._stacks.spans, self._stacks.size
@@ -149,13 +151,13 @@ class Iteration:
         self._pieces, self._received = _laid_out([[s.stop - s.start for s in each] for each in self._places])
 
     def allocate(self) -> tuple[Tensor, list[Tensor]]:
-        """One buffer, and in it each weight's flat work tensor."""
+        """Allocate one buffer, and return it with each weight's flat work tensor in it."""
         buffer = torch.empty(self._size, dtype=self._dtype, device=self._device)
         return buffer, [buffer[span] for span in self._spans]
 
     def run(self, buffer: Tensor) -> None:
         if self._group is None:
-            self._stacks.iterate(buffer)
+            self._stacks.apply_(buffer)
             return
         sent = buffer.to(self._mesh_device)
         received, whole = sent.new_empty(sum(self._received)), sent.new_empty(self._stacks.size)
@@ -163,20 +165,20 @@ class Iteration:
         if pieces := [received[piece] for piece in self._pieces]:  # a rank may own nothing
             places = [whole[place] for place in itertools.chain(*self._places)]
             torch._foreach_copy_(places, pieces)
-            self._stacks.iterate(whole)
+            self._stacks.apply_(whole)
             torch._foreach_copy_(pieces, places)
         dist.all_to_all_single(sent, received, self._sent, self._received, group=self._group)
         buffer.copy_(sent)
 
 
 def _rows_of(span: slice, shape: Shape, rank: int, ranks: int) -> slice:
-    """The part of a whole weight's span that this rank holds under ``Shard(0)``."""
+    """Return the part of a whole weight's span that this rank holds under ``Shard(0)``."""
     size = -(-shape[0] // ranks) * math.prod(shape[1:])
     return slice(*(min(span.start + number * size, span.stop) for number in (rank, rank + 1)))
 
 
 def _laid_out(sizes: list[list[int]]) -> tuple[list[slice], list[int]]:
-    """From the sizes of what goes to each rank: all their aligned spans, and the length of each message."""
+    """Lay out what goes to each rank, given the sizes. Returns aligned spans, and each message's length."""
     flat = list(itertools.chain(*sizes))
     starts = itertools.accumulate(map(padded, flat), initial=0)
     spans = [slice(start, start + size) for size, start in zip(flat, starts, strict=False)]

@@ -1,4 +1,4 @@
-"""The sweep that writes a tile's new state and weights, in whatever formats they have."""
+"""The pass that writes a tile's new state and weights, in whatever formats they have."""
 
 import triton
 import triton.language as tl
@@ -19,17 +19,14 @@ from mmopt_plugin.backends.triton.formats import (
 
 
 @triton.jit
-def _store_states(
-    t: Tile, c: Chunk, values: tl.tuple, scales: tl.tuple, STOCHASTIC: tl.constexpr, DITHERS: tl.constexpr
-) -> None:
-    """``STOCHASTIC`` has a bit for each state."""
-    store_state(t, t.state_0, c, values[0], scales[0], STOCHASTIC & 1, DITHERS)
-    store_state(t, t.state_1, c, values[1], scales[1], STOCHASTIC & 2, DITHERS)
+def _store_states(t: Tile, c: Chunk, values: tl.tuple, scales: tl.tuple, DITHERS: tl.constexpr) -> None:
+    store_state(t, t.state_0, c, values[0], scales[0], t.stochastic_0, DITHERS)
+    store_state(t, t.state_1, c, values[1], scales[1], t.stochastic_1, DITHERS)
 
 
 @triton.jit
 def _widened(extremes: tl.tuple, states: tl.tuple) -> tl.tuple:
-    """Each state's largest magnitude and least positive value. The compiler drops what a format ignores."""
+    """Update each state's largest magnitude and least positive value. The compiler drops unused ones."""
     return (
         tl.maximum(extremes[0], tl.abs(states[0])),
         tl.minimum(extremes[1], tl.where(states[0] > 0, states[0], INFINITY)),
@@ -48,10 +45,11 @@ def _rewrite_block(
     verdicts: tl.tensor,
     ADVANCE: tl.constexpr,
     OPTION: tl.constexpr,
-    STOCHASTIC_CODES: tl.constexpr,
     DITHERS: tl.constexpr,
 ) -> tl.tensor:
-    """New values cannot be coded before the block's scale is known, so they wait in registers.
+    """Advance one block of coded state, and store its codes, scales and weights.
+
+    New values cannot be coded before the block's scale is known, so they wait in registers.
 
     A block that is too long for that is advanced twice. Its weights move the second time, since the math
     may read them.
@@ -85,14 +83,14 @@ def _rewrite_block(
     for place in tl.static_range(len(t.kept)):
         if start + place * WIDTH < stop:
             c = chunk_at(t, row, start + place * WIDTH, stop)
-            _store_states(t, c, kept[place], new_scales, STOCHASTIC_CODES, DITHERS)
+            _store_states(t, c, kept[place], new_scales, DITHERS)
     if len(t.kept) == 0:
         for column in steps(start, stop, WIDTH):
             c = chunk_at(t, row, column, stop)
             first, second, weight, verdict = ADVANCE(t, context, c, scales, OPTION)
             store_weight(t, c, weight, moves)
             verdicts += verdict
-            _store_states(t, c, (first, second), new_scales, STOCHASTIC_CODES, DITHERS)
+            _store_states(t, c, (first, second), new_scales, DITHERS)
     return verdicts
 
 
@@ -103,7 +101,6 @@ def rewrite_tile(
     ADVANCE: tl.constexpr,
     OPTION: tl.constexpr,
     moves: tl.tensor,
-    STOCHASTIC_CODES: tl.constexpr,
     STORES_FP32: tl.constexpr,
     DITHERS: tl.constexpr = True,
 ) -> tl.tensor:
@@ -112,16 +109,13 @@ def rewrite_tile(
     Returns the sum of the verdicts. Weights are left alone unless ``moves``. Coded states must be 0
     outside the chunk's mask, or those lanes would reach the block's scale.
     """
+    FIRST_BITS: tl.constexpr = t.state_0.dtype.element_ty.primitive_bitwidth
+    SECOND_BITS: tl.constexpr = t.state_1.dtype.element_ty.primitive_bitwidth
     verdicts = folded(chunk_of_zeros(t))
     for row in steps(t.first_row, t.end_row, t.row_lanes.shape[0]):
         for start in steps(0, t.columns, t.block):
-            if (
-                t.state_0.dtype.element_ty.primitive_bitwidth < 32
-                or t.state_1.dtype.element_ty.primitive_bitwidth < 32
-            ):
-                verdicts = _rewrite_block(
-                    t, context, row, start, moves, verdicts, ADVANCE, OPTION, STOCHASTIC_CODES, DITHERS
-                )
+            if FIRST_BITS < 32 or SECOND_BITS < 32:
+                verdicts = _rewrite_block(t, context, row, start, moves, verdicts, ADVANCE, OPTION, DITHERS)
             else:
                 scales = scales_of_states(t, row, start)
                 for column in steps(0, t.columns, t.column_lanes.shape[0]):
@@ -130,5 +124,5 @@ def rewrite_tile(
                     verdicts += verdict
                     store_weight(t, c, weight, moves)
                     if STORES_FP32:
-                        _store_states(t, c, (first, second), scales, 0, False)
+                        _store_states(t, c, (first, second), scales, False)
     return tl.sum(verdicts)
