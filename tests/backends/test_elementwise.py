@@ -5,9 +5,11 @@ from typing import NamedTuple
 import pytest
 import torch
 from support.optimizer_cases import (
+    BACKENDS,
+    CPU,
+    FUSED,
     REFERENCE,
     assert_moved_alike,
-    every_backend,
     every_fused_backend,
     gradient,
     weights,
@@ -25,6 +27,11 @@ from mmopt_plugin.state.spec import StateSpec
 SHAPES = [(3, 7), (5, 45)]  # neither fills its last vector, chunk or block
 LR, DECAY, STEPS, BLOCK = 0.1, 0.2, 3, 20
 SCALAR = StateSpec((1,), replicated=True)
+# Made-up math compiles kernels that no other test shares.
+CPU_KERNELS = pytest.param(CPU, id="cpu", marks=pytest.mark.slow)
+every_backend = pytest.mark.parametrize(
+    "backend", [CPU_KERNELS if each.id == "cpu" else each for each in BACKENDS]
+)
 
 
 class Hyperparameters(NamedTuple):
@@ -89,8 +96,21 @@ FORMATS = {
 }
 
 
-@every_fused_backend
-@pytest.mark.parametrize("formats", FORMATS)
+def _marks(formats, backend):
+    if backend.id != "cuda":
+        return [*backend.marks, pytest.mark.slow]
+    is_sampled = formats == "stochastic before nearest"
+    return backend.marks if is_sampled else [*backend.marks, pytest.mark.exhaustive]
+
+
+@pytest.mark.parametrize(
+    ("formats", "backend"),
+    [
+        pytest.param(formats, *each.values, id=f"{formats}-{each.id}", marks=_marks(formats, each))
+        for formats in FORMATS
+        for each in FUSED
+    ],
+)
 def test_any_two_formats_with_math_that_is_not_0_at_0(formats, backend):
     params, fused = train(TWO_MEANS, FORMATS[formats], backend)
     assert report.backends(fused).keys() == {backend.name}

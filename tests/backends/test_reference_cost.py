@@ -11,6 +11,7 @@ from tools.benchmarks import reference
 cost = functools.cache(reference.cost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])
 @pytest.mark.parametrize(
     ("name", "package", "peer", "bound"),

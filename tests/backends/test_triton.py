@@ -1,30 +1,32 @@
-"""What is particular to the Triton kernels: launches, the first-use check, and the generated code."""
+"""What is particular to the Triton kernels: chunks, launches, and the check at first use."""
 
-import subprocess
-import sys
-from pathlib import Path
+import itertools
 
 import pytest
 import torch
 from support.optimizer_cases import (
+    BF16,
     BY_NAME,
+    CASES,
+    FP16,
+    FP32,
     REFERENCE,
     TRITON,
     Backend,
     Run,
     assert_moved_alike,
     assert_same_bits,
-    every_case,
+    sampled,
     weights,
 )
 
-from mmopt_plugin.algorithms import lion
 from mmopt_plugin.backends import choice
 from mmopt_plugin.engine import engine, first_use
 from mmopt_plugin.optimizers import report
 
 batch = pytest.importorskip("mmopt_plugin.backends.triton.batch")
 on_triton = pytest.mark.parametrize("backend", TRITON)
+ON_A_CARD = TRITON[1:]
 ONE_PER_KERNEL = [
     "CAMEWrapper",
     "CAME8BitWrapper",
@@ -38,9 +40,21 @@ ONE_PER_KERNEL = [
 ]
 
 
-@on_triton
+def _marks(name, kept, backend):
+    """On a card each shape compiles its own kernels, so the simulated one takes two of the cases."""
+    if backend.id == "triton":
+        return [*backend.marks, pytest.mark.slow]
+    is_sampled = (name, kept) in [("CautiousCAME", 4), ("AdamW8bit", 0)]
+    return backend.marks if is_sampled else [*backend.marks, pytest.mark.exhaustive]
+
+
 @pytest.mark.parametrize(
-    ("name", "kept"), [*((name, 4) for name in ONE_PER_KERNEL), ("AdamW8bit", 0), ("LARS8bit", 0)]
+    ("name", "kept", "backend"),
+    [
+        pytest.param(name, kept, *each.values, id=f"{name}-{kept}-{each.id}", marks=_marks(name, kept, each))
+        for name, kept in [*((name, 4) for name in ONE_PER_KERNEL), ("AdamW8bit", 0), ("LARS8bit", 0)]
+        for each in TRITON
+    ],
 )
 def test_many_chunks_and_tiles(name, kept, backend, monkeypatch):
     """The interpreter normally takes a tile whole. Here it walks as a GPU does, in smaller strides.
@@ -50,7 +64,7 @@ def test_many_chunks_and_tiles(name, kept, backend, monkeypatch):
     case, blocks = BY_NAME[name], dict(block_size=2048 if kept else 4096)
     shapes = [(1100, 2240), (700, 1153), (40_000, 4), (9000, 27), (2100, 200), (300_000,)]
     if backend.interpreted:
-        Run(case, backend, [(11, 40), (90,)], torch.bfloat16).steps(1)  # the first-use checks, at full speed
+        monkeypatch.setattr(engine, "kernel_failure", lambda *args: None)  # in such strides, it is slow
         monkeypatch.setattr(batch, "_whole_tile", lambda info: batch.ChunkShape(4, 16, kept))
         monkeypatch.setattr(batch, "_rows_per_tile", lambda info, columns, by_matrix: 8)
         monkeypatch.setattr(batch.tiling, "FLAT", batch.ChunkShape(1, 24, 1))
@@ -68,14 +82,13 @@ def test_the_chunks_that_a_gpu_takes(name, backend, monkeypatch):
     monkeypatch.setattr(batch, "INTERPRETED", False)
     monkeypatch.setattr(batch, "_launch_options", lambda is_crowded: {})  # it asks the GPU's driver
     monkeypatch.setattr(batch, "runs_on", lambda device: True)
-    monkeypatch.setattr(engine, "verified_backend", lambda *args: ("triton", None))
+    monkeypatch.setattr(engine, "kernel_failure", lambda *args: None)
     shapes = [(130, 4), (34, 19), (9, 100), (2, 600)]
     actual, expected = (Run(BY_NAME[name], b, shapes, block_size=2048).steps(2) for b in (backend, REFERENCE))
     assert_moved_alike(actual.params, expected.params, expected.start, 2e-3)
 
 
-@on_triton
-@pytest.mark.parametrize("name", ["CAME8BitWrapper", "Lion", "DoWG", "LARS32bit"])
+@sampled("name", ["CAME8BitWrapper", "Lion", "DoWG", "LARS32bit"], TRITON, interpreted=BY_NAME, slow=True)
 def test_launches_do_not_grow_with_parameters_or_groups(name, backend, monkeypatch):
     case, launch, counts = BY_NAME[name], batch.launch, []
 
@@ -115,17 +128,17 @@ def _lack_a_c_compiler(monkeypatch):
     return "install gcc"
 
 
-def _leave_out_a_stage(monkeypatch):
-    stages = batch.elementwise.stages
-    report_only = stages(lion.SIGN_DESCENT, 1, 0)[1]
+def _leave_out_the_decision(monkeypatch):
+    launches = batch.elementwise.launches
+    flag_only = batch.elementwise.Launch(batch.elementwise.flag_bad_gradient)
     monkeypatch.setattr(
-        batch.elementwise, "stages", lambda *args: [stages(*args)[0], report_only, stages(*args)[2]]
+        batch.elementwise, "launches", lambda *args: [launches(*args)[0], flag_only, launches(*args)[2]]
     )
     return "disagrees with the reference"
 
 
 @on_triton
-@pytest.mark.parametrize("fault", [_fail_to_compile, _lack_a_c_compiler, _leave_out_a_stage])
+@pytest.mark.parametrize("fault", [_fail_to_compile, _lack_a_c_compiler, _leave_out_the_decision])
 def test_a_faulty_kernel_never_touches_a_weight(fault, backend, unverified, monkeypatch):
     case, cause = BY_NAME["LARS32bit"], fault(monkeypatch)
     with pytest.warns(RuntimeWarning, match=cause):
@@ -144,25 +157,15 @@ def test_a_faulty_kernel_never_touches_a_weight(fault, backend, unverified, monk
     "settings", [dict(lr=0.0), dict(stochastic_rounding=False), dict(betas=(0.0, 0.0, 0.0))]
 )
 def test_the_check_passes_whatever_the_users_settings(settings, backend, unverified):
-    run = Run(BY_NAME["CAME8BitWrapper"], Backend("auto", backend.device), dtype=torch.float16, **settings)
+    run = Run(BY_NAME["CAME8BitWrapper"], Backend("auto", backend.device), dtype=FP16, **settings)
     assert report.backends(run.steps(1).optimizer) == {"triton": 360}
 
 
-@pytest.mark.slow
-def test_a_sample_of_the_variants_compiles_cleanly():
-    """`make test-gpu-kernels` compiles all of them."""
-    tool = Path(__file__).parents[2] / "tools" / "check_gpu_kernels.py"
-    sample = ["--cases", "came-8bit", "--dtypes", "bf16", "--capabilities", "90", "--jobs", "1"]
-    result = subprocess.run([sys.executable, tool, *sample], capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and "15 variants, 0 faults" in result.stdout, result.stdout + result.stderr
-
-
-@pytest.mark.gpu
-@every_case
+@sampled("case, dtype", itertools.product(CASES, [FP32, BF16]), ON_A_CARD)
 @pytest.mark.parametrize("name", ["auto", "reference"])
-def test_a_step_never_waits_for_the_gpu(case, name):
+def test_a_step_never_waits_for_the_gpu(case, dtype, name, backend):
     lr = torch.tensor(0.01, device="cuda")
-    run = Run(case, Backend(name, "cuda"), [(9, 40), (7,)], torch.bfloat16, lr=lr).steps(1)
+    run = Run(case, Backend(name, backend.device), [(9, 40), (7,)], dtype, lr=lr).steps(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(3):
@@ -172,10 +175,9 @@ def test_a_step_never_waits_for_the_gpu(case, name):
     assert report.backends(run.optimizer) == {"triton" if name == "auto" else name: 367}
 
 
-@pytest.mark.gpu
-@every_case
-def test_no_temporary_and_no_compilation_after_the_first_step(case, monkeypatch):
-    run = Run(case, Backend("auto", "cuda"), [(2048, 2048)]).steps(1)
+@sampled("case", CASES, ON_A_CARD, simulated=["CautiousMuon", "Lion"])
+def test_no_temporary_and_no_compilation_after_the_first_step(case, backend, monkeypatch):
+    run = Run(case, Backend("auto", backend.device), [(2048, 2048)]).steps(1)
     compiled = []
     monkeypatch.setattr(
         batch.triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details)
@@ -185,7 +187,7 @@ def test_no_temporary_and_no_compilation_after_the_first_step(case, monkeypatch)
     for run.optimizer.param_groups[0]["lr"] in (1, 0, 0.5):
         run.optimizer.step()
     assert not compiled
-    # Muon's iteration needs its matrix, a spare and two products in bf16, or twice that on an old card.
+    # Newton-Schulz needs its matrix, a spare and two products in bf16, or twice that on an old card.
     matrices = 0 if case.algorithm != "Muon" else 4 if torch.cuda.get_device_capability()[0] >= 8 else 8
     assert torch.cuda.max_memory_allocated() - before < matrices * 2 * 2048**2 + 100_000
 

@@ -1,5 +1,6 @@
 """``python -m mmopt_plugin check`` tells the truth about working, missing and broken kernels."""
 
+import itertools
 import math
 import os
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.optimizer_cases import BF16, FP32, FUSED, sampled
 
 import mmopt_plugin
 from mmopt_plugin.backends import choice
@@ -31,12 +33,15 @@ def small_card(monkeypatch):
     monkeypatch.setattr(speed, "shapes_for", lambda device: speed.shapes_within(0, 1))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_class_agrees(name, dtype, device):
-    finding = agreement.compare(name, dtype, device)
-    assert finding.backend == choice.BY_DEVICE[device] and finding.verdict.startswith("agrees"), finding
+@sampled(
+    "name, dtype",
+    itertools.product(OPTIMIZERS, [FP32, BF16]),
+    [FUSED[0], FUSED[2]],
+    simulated=["Lion", "LARS"],
+)
+def test_every_class_agrees(name, dtype, backend):
+    finding = agreement.compare(name, dtype, backend.device)
+    assert finding.backend == backend.name and finding.verdict.startswith("agrees"), finding
 
 
 def test_the_report_and_its_markdown(tmp_path, capsys, small_card):
@@ -50,6 +55,7 @@ def test_the_report_and_its_markdown(tmp_path, capsys, small_card):
     assert cells(text, "torch's fused AdamW") and cells(text, "came-pytorch")
 
 
+@pytest.mark.slow
 def test_a_broken_kernel_fails_a_copy_of_the_package_that_has_only_its_core_dependencies(tmp_path):
     package = tmp_path / "mmopt_plugin"
     shutil.copytree(Path(mmopt_plugin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
