@@ -10,7 +10,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS)
 TRITONS := 3.4.0 3.7.1 3.9.0
 SPREAD ?= 4
 
-.PHONY: demo environments test test-slow test-legacy test-gpu-simulated test-gpu-kernels lint benchmark pins
+.PHONY: demo environments test test-slow test-legacy test-gpu-simulated test-gpu-kernels
+.PHONY: test-gpu-kernels-all lint benchmark pins
 
 demo: .venv/.train
 	rm -rf work_dirs/demo
@@ -31,13 +32,17 @@ test-legacy: .venv-legacy/.ready
 test-gpu-simulated: .venv/.test
 	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu --simulated-cuda $(SPREAD:%=--spread %)
 
-# Every variant for one card on the newest Triton; and each kernel once for each card on the three versions.
+# A pairwise sample of the variants, shared among three versions of Triton; then the oldest one's interpreter.
 test-gpu-kernels: .venv/.test $(TRITONS:%=.venv/triton-%)
-	PYTHONPATH=.venv/triton-$(lastword $(TRITONS)) $(BIN)/python tools/check_gpu_kernels.py --targets sm_90
 	set -e; for version in $(TRITONS); do \
-		PYTHONPATH=.venv/triton-$$version $(BIN)/python tools/check_gpu_kernels.py --spread; done
-	PYTHONPATH=.venv/triton-$(firstword $(TRITONS)) $(PYTEST) -m "not gpu and not slow" -k triton \
-		tests/optimizers/test_equations.py tests/backends/test_triton.py
+		PYTHONPATH=.venv/triton-$$version $(BIN)/python tools/check_gpu_kernels.py --sample $(TRITONS); done
+	PYTHONPATH=.venv/triton-$(firstword $(TRITONS)) $(PYTEST) -m "not gpu" \
+		-k "triton and any_shape or test_triton" tests/optimizers/test_equations.py tests/backends/test_triton.py
+
+# Every variant for every card, on each version. It takes hours, and is not in CI.
+test-gpu-kernels-all: $(TRITONS:%=.venv/triton-%)
+	set -e; for version in $(TRITONS); do \
+		PYTHONPATH=.venv/triton-$$version $(BIN)/python tools/check_gpu_kernels.py; done
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ class AdamW(stand_in.StandIn):
 
     _algorithm, _conversion = adamw(quantised=False), originals.ADAMW
     _on_flat_weights = "unaffected"
-    _size_advice = "amsgrad keeps a running maximum, of 4 bytes per parameter."
+    _size_advice = "amsgrad keeps a running maximum, of 4 bytes per parameter. "
     _check_bits = validation.only(32, "for 8-bit state, use AdamW8bit")
 
     def __init__(

@@ -46,7 +46,7 @@ class FusedOptimizer(Optimizer):
     _backward_hooks: BackwardHooks | None = None
     _conversion: ClassVar[Conversion] = Conversion()
     _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"
-    _size_advice: ClassVar[str] = "Vectors, and tensors below min_8bit_size, stay in 32 bits."
+    _size_advice: ClassVar[str] = ""  # which of its own settings make the state large
     _sized_elements = 0  # of all weights, when the state's size was last looked at
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
@@ -279,10 +279,12 @@ class FusedOptimizer(Optimizer):
             excess[tuple(param.shape)] += ours - int(share * theirs)
         if total > share * adamw:
             said.add("state size")
+            small = f", or below min_8bit_size={groups[0].get('min_8bit_size')}"
             (log.warn if total > adamw else log.logger.warning)(
                 f"{type(self).__name__} needs {total:,} bytes of state for these weights, more than "
                 f"{'half of ' * (total <= adamw)}AdamW's {adamw:,}. The main cause is tensors such as "
-                f"{excess.most_common(1)[0][0]}. {self._size_advice}"
+                f"{excess.most_common(1)[0][0]}. {self._size_advice}Little is saved on vectors and thin "
+                f"matrices{small * (share < 1)}. Lion keeps 4 bytes per parameter on any shape."
             )
 
     def _after_loading(self) -> None:

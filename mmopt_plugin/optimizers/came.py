@@ -24,7 +24,6 @@ class _CAME(FusedOptimizer):
     _size_advice = (
         "Of a convolution, factoring='trailing' factors each kernel by itself, factoring='matrix' only a "
         "1×1, and factoring='rows' keeps the least. ams_bound costs 4 bytes per parameter. "
-        "Vectors, thin matrices and tensors up to min_8bit_size save little."
     )
 
     def _respell(self, settings: Group) -> dict[str, Any]:

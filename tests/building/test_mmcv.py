@@ -49,7 +49,7 @@ def trained(model, optimizer):
     ("constructor", "count"), [("MyOptimizerConstructor", 5), ("ParamwiseConstructor", 3)]
 )
 @pytest.mark.parametrize("name", OWN_OPTIMIZERS)
-def test_every_optimizer_equals_one_built_by_hand(tmp_path, name, constructor, count, build):
+def test_every_optimizer_equals_one_built_by_hand(tmp_path, name, constructor, count, build, no_cpu_kernels):
     cfg, model = read(tmp_path, name, constructor), network()
     by_hand, before = copy.deepcopy(model), copy.deepcopy(cfg.optimizer)
     optimizer = build(model, cfg.optimizer)

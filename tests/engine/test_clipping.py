@@ -67,7 +67,9 @@ def test_the_equations(fault, device):
     assert plain_descent.nonfinite_count == (not isinstance(fault, str))
 
 
-@pytest.mark.parametrize("otherwise", [None, torch.zeros(8)], ids=["absent", "zero"])
+@pytest.mark.parametrize(
+    "otherwise", [None, torch.zeros(8), torch.full((8,), 1e-9)], ids=["absent", "zero", "tiny"]
+)
 def test_a_rarely_trained_head_is_not_clipped_while_the_norm_is_below_the_limit(otherwise):
     params = body, head = [torch.zeros(size, requires_grad=True) for size in (24, 8)]
     step_in_backward(descent := descent_on(params), max_grad_norm=10.0)

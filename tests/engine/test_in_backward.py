@@ -220,6 +220,15 @@ def test_training_goes_on_after_an_error_between_reentrant_checkpoints():
     assert steps_of(optimizer) == [1, 2, 2, 2]
 
 
+def test_a_discarded_pass_is_refused_although_the_next_reaches_other_weights():
+    first, second = weights([(3,), (3,)])
+    step_in_backward(optimizer := Lion([first, second]), max_grad_norm=None)
+    first.sum().backward()
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="another gradient"):
+        second.sum().backward()
+
+
 def test_clipping_must_be_chosen():
     with pytest.raises(TypeError, match="max_grad_norm"):
         step_in_backward(Lion(weights([(3,)])))

@@ -38,7 +38,7 @@ def parts_by_name(optimizer, model):
     """For each weight that Muon takes, with only the first of the blocks."""
     names = {id(param): name.removesuffix(".weight") for name, param in model.named_parameters()}
     rules = trained_rules(optimizer._algorithm, optimizer.param_groups, optimizer.state)
-    found = {names[id(param)]: rule.iteration.parts for param, _, rule in rules if rule.iteration}
+    found = {names[id(param)]: rule.matrix_count for param, _, rule in rules if rule.matrix_function}
     return {
         name: parts for name, parts in found.items() if "blocks.1." not in name and "layers.1." not in name
     }

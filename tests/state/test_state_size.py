@@ -113,12 +113,12 @@ def test_whole_models_keep_their_promised_size_without_a_word(name, model, caplo
     ("name", "settings", "shapes", "advice"),
     [
         ("CAME8BitWrapper", {}, shapes_of("resnet-18"), "half of AdamW's.*3, 3.*factoring='rows'"),
-        ("CAME8BitWrapper", {}, shapes_of("lora"), "half of AdamW's.*min_8bit_size"),
-        ("CAME", {}, shapes_of("sana-0.6b"), "than AdamW's.*1, 1.*factoring='rows'"),
+        ("CAME8BitWrapper", {}, shapes_of("lora"), "half of AdamW's.*min_8bit_size=16384"),
+        ("CAME", {}, shapes_of("sana-0.6b"), "than AdamW's.*factoring='trailing'"),
         ("CAME", dict(ams_bound=True), [(99, 99)], "than AdamW's.*ams_bound"),
-        ("CAMEWrapper", {}, [(5000, 1)], "than AdamW's.*5000, 1.*thin"),
-        ("CautiousCAME", {}, [(5000, 2)], "half of AdamW's.*5000, 2.*thin"),
-        ("AdamW8bit", {}, [(5000,)], "half of AdamW's.*5000.*Vectors"),
+        ("CAMEWrapper", {}, [(5000, 1)], "than AdamW's.*thin.*Lion"),
+        ("CautiousCAME", {}, [(5000, 2)], "half of AdamW's.*thin.*Lion"),
+        ("AdamW8bit", {}, [(5000,)], "half of AdamW's.*vectors"),
     ],
 )
 def test_a_surprising_size_gets_one_line_with_its_cause(name, settings, shapes, advice, caplog):

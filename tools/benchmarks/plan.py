@@ -68,7 +68,7 @@ def measure(config: TrainConfig, steps: int) -> None:
         timing.reset_resident_peak()  # the peak starts here, after the model is built
     losses = [updater.train_step([batch], wrapper)["loss"] for _ in range(steps)]
     peak = torch.cuda.max_memory_allocated() if on_gpu else timing.resident_peak() - before
-    footprint = Footprint.of(transformer, size, state_bytes(wrapper.optimizer), config, 1)
+    footprint = Footprint(transformer, size, state_bytes(wrapper.optimizer), config, 1)
     print(*describe_memory(footprint, None), sep="\n")
     print(f"Measured peak: {as_size(peak)}, {peak / footprint.total():.2f} times the plan")
     print(
