@@ -32,6 +32,7 @@ In our command:
   checkpoint.
 - The handlers of the signals that stop a run, and a fork hook that spares its data workers, in
   ``trainer/process/stopping.py``.
+- Pillow's limits on a picture's size, in ``trainer/data/image_decoding.py``. They refuse ordinary pictures.
 - A text encoder's ``forward``, in ``trainer/tasks/encoding.py``, while captions are encoded.
 - ``MLFLOW_ALLOW_FILE_STORE`` in the environment, in ``trainer/loop/visualizer.py``. Without it, MLflow
   refuses the folder that mmengine gives it.
@@ -71,14 +72,3 @@ def load_checkpoints_with(loader: Callable[..., Any]) -> None:
     from mmengine.runner import CheckpointLoader  # slow to import, and only a Runner needs it
 
     CheckpointLoader.register_scheme(prefixes="", loader=loader, force=True)
-
-
-def allow_pictures_of(pixels: int) -> None:
-    """Raise Pillow's limits, which refuse ordinary pictures, once the trainer reads any.
-
-    Those are a 200-megapixel photograph, and a PNG with a megabyte of an editor's history in XMP.
-    """
-    from PIL import Image, PngImagePlugin
-
-    Image.MAX_IMAGE_PIXELS = pixels
-    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # its limit for all text together

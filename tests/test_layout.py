@@ -29,19 +29,47 @@ def test_no_import_goes_in_a_circle_or_takes_a_private_name():
     assert not [pair for tree in MODULES.values() for pair in imports_of(tree) if pair[1].startswith("_")]
 
 
-def test_imports_point_down_the_documented_table():
+def part_of(module):
+    """The folder or file directly inside the package, or "" for the package itself."""
+    return f"{module}.".split(".")[1]
+
+
+def documented_layers():
+    """The parts in each row of the table in architecture.md, from the top."""
     table = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").partition("Imports point down")[0]
-    rows = [
-        re.findall(r"`(\w+)(?:/|\.py)`", line.split("|")[1])
-        for line in table.splitlines()
-        if line.startswith("| `")
-    ]
-    height = {part: -number for number, row in enumerate(rows) for part in row}
-    assert {path.parent.name for path in ROOT.glob("mmopt_plugin/*/__init__.py")} <= height.keys()
+    rows = [line.split("|")[2] for line in table.splitlines() if line.count("|") == 4 and "`" in line]
+    return [re.findall(r"`(\w+)(?:/|\.py)`", row) for row in rows]
+
+
+def test_imports_point_down_the_documented_table():
+    height = {part: -number for number, row in enumerate(documented_layers()) for part in row}
+    assert set(map(part_of, MODULES)) - height.keys() == {"", "__main__"}
     upward = [
         (name, module)
         for name, tree in MODULES.items()
         for module, _ in imports_of(tree)
-        if height.get(f"{module}.".split(".")[1], 1) > height.get(f"{name}.".split(".")[1], 1)
+        if height.get(part_of(module), 0) > height.get(part_of(name), 0)
     ]
     assert not upward
+
+
+def test_the_trainer_reaches_the_optimizers_only_through_core():
+    taken = {
+        pair for name, tree in MODULES.items() if part_of(name) == "trainer" for pair in imports_of(tree)
+    }
+    allowed = {"trainer", "core", "openmmlab", "values", "errors", "log", ""}
+    assert {part_of(module) for module, _ in taken} <= allowed
+    offered = {name for _, name in imports_of(MODULES["mmopt_plugin.core"])}
+    assert offered == {name for module, name in taken if module == "mmopt_plugin.core"}
+
+
+def test_only_the_adapter_and_the_trainer_import_a_host_and_nothing_imports_a_mock():
+    for name, tree in MODULES.items():
+        modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        modules += [
+            alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names
+        ]
+        packages = {module.partition(".")[0] for module in modules}
+        assert "unittest" not in packages, name
+        if part_of(name) not in ("trainer", "openmmlab", "registry", "patches"):
+            assert not packages & {"mmengine", "mmcv"}, name

@@ -11,11 +11,11 @@ from torch import Tensor
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, maximum, sqrt, where
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.codes import TINY, LogCode
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.state.storage import Packing
+from mmopt_plugin.values import validation
 
 _LEAST_ROOT = 2.0**-63  # where v has underflowed and m has not, it keeps their ratio small
 

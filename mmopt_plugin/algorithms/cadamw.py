@@ -5,10 +5,10 @@ from __future__ import annotations
 from mmopt_plugin.algorithms.lion import SIGN_DESCENT, Hyperparameters
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Rule
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State
 from mmopt_plugin.state.codes import HalfCode
 from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.values import validation
 
 
 def _rule(shape: Shape, group: Group, state: State) -> Rule:

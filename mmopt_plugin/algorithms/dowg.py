@@ -10,10 +10,10 @@ from torch import Tensor
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, maximum, minimum, sqrt, where
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.values import validation
 
 
 class Hyperparameters(NamedTuple):

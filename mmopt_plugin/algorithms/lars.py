@@ -13,9 +13,9 @@ from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.reference.view import View
 from mmopt_plugin.backends.rule import Elementwise, Passes, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, maximum, sqrt, where
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.values import validation
 
 _BLOCK_SIZE = 2048
 _REMEMBERED_NORMS = 100

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, sign
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
 from mmopt_plugin.state.spec import Shape, StateSpec
+from mmopt_plugin.values import validation
 
 
 class Hyperparameters(NamedTuple):

@@ -14,11 +14,11 @@ from mmopt_plugin.backends.hand_written import ROW_EPS, ROW_RATE, MuonKernel
 from mmopt_plugin.backends.newton_schulz import NewtonSchulz
 from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, is_finite
 from mmopt_plugin.backends.rule import Passes, Rule
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.state.storage import Packing
+from mmopt_plugin.values import validation
 
 _ADAMW = {8: adamw(quantised=True), 32: adamw(quantised=False)}
 _ADAMW_BLOCK_SIZE = 256  # AdamW8bit's, whose code for the second moment needs short blocks

@@ -17,9 +17,9 @@ from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError, did_you_mean
+from mmopt_plugin.values.readers import as_dict
+from mmopt_plugin.values.signatures import Signature
 
 
 def build_optimizer(model: nn.Module, optimizer_cfg: Any) -> Optimizer:

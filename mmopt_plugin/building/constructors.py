@@ -24,10 +24,10 @@ from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.building.scaling import finds_own_lr
-from mmopt_plugin.building.values import as_dict
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
 from mmopt_plugin.optimizers.base import FusedOptimizer
+from mmopt_plugin.values.readers import as_dict
 
 
 class Constructor:

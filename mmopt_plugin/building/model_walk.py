@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmopt_plugin import log
-from mmopt_plugin.building.values import as_float
 from mmopt_plugin.engine.matching import WRAPPED_MODULE_NAMES
 from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.values.readers import as_float
 
 _TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _PROJECTIONS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)

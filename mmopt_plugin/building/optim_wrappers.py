@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 from mmopt_plugin.building.hosts import SCOPE, registry_of
 from mmopt_plugin.building.model_walk import walk
 from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr, runner_building_its_wrapper
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
+from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int
+from mmopt_plugin.values.signatures import Signature
 
 WHOLE_MODEL = ""
 _KEEP_THEIRS = "Keep the project's own constructor: it works with our optimizers too."

@@ -8,9 +8,9 @@ from typing import Any
 
 from mmopt_plugin import log
 from mmopt_plugin.building.model_walk import ModelParam
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_bool, as_choice, as_dict, as_float, as_texts
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses
+from mmopt_plugin.values.readers import as_bool, as_choice, as_dict, as_float, as_texts
+from mmopt_plugin.values.signatures import Signature
 
 MULTIPLIERS = (
     "norm_decay_mult",

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from mmopt_plugin.building.hosts import host_of
 from mmopt_plugin.building.optimizer_names import find_optimizer
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int, read_settings
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
+from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int, read_settings
+from mmopt_plugin.values.signatures import Signature
 
 # An optimizer that finds its own lr starts from a guess at the distance to go. Prodigy and D-Adaptation call
 # that d0, DoWG r_epsilon, and DoG reps_rel.

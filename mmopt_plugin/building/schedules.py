@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from mmopt_plugin import log
-from mmopt_plugin.building.values import as_choice, as_dict, as_float, as_int
 from mmopt_plugin.errors import ConfigError, reject_near_misses, reject_unknown
+from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int
 
 _WARM_UP = ("num_warmup_steps", "warmup_ratio")
 SCHEDULE_ARGUMENTS = {

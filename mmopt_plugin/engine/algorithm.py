@@ -11,11 +11,11 @@ from torch import Tensor
 
 from mmopt_plugin.backends.choice import BACKENDS
 from mmopt_plugin.backends.rule import Rule
-from mmopt_plugin.engine import validation
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.codes import Int8Code
 from mmopt_plugin.state.spec import Shape, scale_key, takes_8_bits
 from mmopt_plugin.state.storage import Packing
+from mmopt_plugin.values import validation
 
 Group = Mapping[str, Any]
 State = Mapping[str, Any]

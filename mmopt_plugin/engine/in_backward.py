@@ -67,7 +67,7 @@ class BackwardHooks:
         self._waiting: list[Tensor] = []  # those of them that have not stepped
         self._waiting_bytes = 0
         self._streams: set[Any] = set()
-        self._end_of_backward: weakref.ref[Callable[[], None]] | None = None
+        self._end_of_backward: weakref.ref[Callable[..., None]] | None = None
         self._is_discarded = False  # zero_grad() came after weights had stepped
         self._lrs: list[Any] = []
 

@@ -14,11 +14,11 @@ from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, Stat
 from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.engine.exporting import unguarded
 from mmopt_plugin.engine.matching import matched_by_name
-from mmopt_plugin.engine.validation import checked, count, size
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import FORMAT_VERSION, StateSpec, scale_key
 from mmopt_plugin.state.storage import convert_state
+from mmopt_plugin.values.validation import checked, count, size
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
 _LARGEST_CODE = 127

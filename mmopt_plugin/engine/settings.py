@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import ROUNDING_CHECKS, STORAGE_CHECKS, Algorithm, Group
 from mmopt_plugin.engine.exporting import unguarded
+from mmopt_plugin.values import validation
 
 _LR = itemgetter("lr")
 _REMEMBERED = 4096  # a momentum schedule brings new values at every step

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from mmopt_plugin.building.runner_auto_lr import follow_auto_lr
-from mmopt_plugin.building.values import as_float
 from mmopt_plugin.errors import ConfigError, first_few
 from mmopt_plugin.openmmlab.health_monitor import Diverged, HealthMonitor, Skip, samples_of
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of, wrappers_of
 from mmopt_plugin.state.sharding import local
+from mmopt_plugin.values.readers import as_float
 
 # The keys by which OpenMMLab's models, and mmagic's wrappers of diffusers, name the weights to start from.
 _PRETRAINED_KEYS = ("pretrained", "from_pretrained", "pretrained_model_name_or_path", "pretrained_model_path")

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.clipping import Clip, NormClip, ValueClip
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
+from mmopt_plugin.values import validation
 
 
 class StepInBackwardOptimWrapper(OptimWrapper):

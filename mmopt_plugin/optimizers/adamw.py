@@ -10,9 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.adamw import adamw
-from mmopt_plugin.engine import validation
 from mmopt_plugin.optimizers import stand_in
 from mmopt_plugin.optimizers.base import arguments
+from mmopt_plugin.values import validation
 
 
 class AdamW(stand_in.StandIn):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
-from mmopt_plugin.engine import exporting, loading, validation
+from mmopt_plugin.engine import exporting, loading
 from mmopt_plugin.engine.algorithm import Algorithm, Group, has_mode
 from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.engine.engine import Engine
@@ -22,6 +22,7 @@ from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
 from mmopt_plugin.engine.state_size import nbytes, trained_rules
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.state.spec import FORMAT_VERSION
+from mmopt_plugin.values import validation
 
 # History's fields, by the names that they have in a pickle.
 _PICKLED = {
@@ -43,6 +44,7 @@ class FusedOptimizer(Optimizer):
     """
 
     _algorithm: ClassVar[Algorithm]
+    _engine: Engine
     _backward_hooks: BackwardHooks | None = None
     _conversion: ClassVar[Conversion] = Conversion()
     _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"

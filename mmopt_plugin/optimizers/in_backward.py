@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmopt_plugin import log
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.clipping import Clip, NormClip
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
 from mmopt_plugin.optimizers.base import FusedOptimizer
+from mmopt_plugin.values import validation
 
 
 class StepInBackwardHandle:

@@ -10,9 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.lion import lion
-from mmopt_plugin.engine import validation
 from mmopt_plugin.optimizers import stand_in
 from mmopt_plugin.optimizers.base import arguments
+from mmopt_plugin.values import validation
 
 
 class Lion(stand_in.StandIn):

@@ -71,12 +71,12 @@ def _matrices(optimizer: Optimizer) -> list[tuple[Tensor, Matrices]]:
     return [(p, Matrices.of(tuple(p.shape), rule)) for p, _, rule in rules if rule.matrix_function]
 
 
-def iteration_operations(optimizer: Optimizer) -> int:
+def newton_schulz_operations(optimizer: Optimizer) -> int:
     """Count the multiplications and additions of Newton-Schulz in one step, over all shards, or 0."""
     return sum(matrices.operations for _, matrices in _matrices(optimizer))
 
 
-def iteration_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1) -> int:
+def newton_schulz_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1) -> int:
     """Count the bytes of Newton-Schulz's temporaries on each process, with weights on that device, or 0."""
     if not (found := _matrices(optimizer)):
         return 0

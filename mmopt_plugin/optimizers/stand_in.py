@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mmopt_plugin import log
-from mmopt_plugin.engine import validation
 from mmopt_plugin.engine.algorithm import Group
 from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.state.foreign import plain_number
+from mmopt_plugin.values import validation
 
 _FIXED = {
     "capturable": (False, "a step cannot be captured in a CUDA graph"),

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from mmopt_plugin.engine.in_backward import bucket_bytes
+from mmopt_plugin.core import bucket_bytes
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.models.precision import is_made_for_fp16
 from mmopt_plugin.trainer.models.transformers import Transformer, is_sana

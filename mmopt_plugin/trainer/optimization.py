@@ -8,14 +8,17 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from mmopt_plugin.building.builder import build_with_table
-from mmopt_plugin.building.hosts import host_of
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
-from mmopt_plugin.building.scaling import auto_scale_lr, finds_own_lr
-from mmopt_plugin.building.schedules import lr_factor
+from mmopt_plugin.core import (
+    FusedOptimizer,
+    OptimizerSpec,
+    auto_scale_lr,
+    build_with_table,
+    finds_own_lr,
+    host_of,
+    lr_factor,
+)
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.schedule_free import is_schedule_free
-from mmopt_plugin.optimizers.base import FusedOptimizer
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import effective_batch_size
 from mmopt_plugin.trainer.models.precision import refuse_if_made_for_fp16

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
+from mmopt_plugin.core import OptimizerSpec, Shard, local
 from mmopt_plugin.openmmlab.schedule_free import set_mode
-from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.loop.parallel import shard_modules
 from mmopt_plugin.trainer.process.processes import forked_randomness, local_device
 

@@ -11,12 +11,11 @@ from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper
 
-from mmopt_plugin.building.groups import log_groups
+from mmopt_plugin.core import backends, log_groups, state_bytes
 from mmopt_plugin.errors import ConfigError, printable
 from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.optim_wrapper import describe_change
 from mmopt_plugin.openmmlab.schedule_free import is_schedule_free
-from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Examples, Progress, UpdateBatches
 from mmopt_plugin.trainer.loop.average import WeightAverage

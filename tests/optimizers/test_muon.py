@@ -274,7 +274,7 @@ def test_the_products_are_batched_and_as_many_as_reported():
         run.optimizer.step()
     assert (
         counter.get_total_flops()
-        == report.iteration_operations(run.optimizer)
+        == report.newton_schulz_operations(run.optimizer)
         == 20 * (20 * 64 * 24 + 10 * 512)
     )
     assert sum(e.name in ("aten::bmm", "aten::baddbmm") for e in profile.events()) == 2 * 15
@@ -284,7 +284,7 @@ def test_the_temporaries_are_a_few_matrices():
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes_of("sana-1.6b")]
     largest = max(param.numel() for param in params)
     for shards in (1, 8):
-        held = report.iteration_bytes(CautiousMuon(params), torch.device("meta"), shards)
+        held = report.newton_schulz_bytes(CautiousMuon(params), torch.device("meta"), shards)
         assert 2 * largest < held / 4 <= 8 * largest
 
 

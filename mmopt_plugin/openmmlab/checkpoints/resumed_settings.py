@@ -13,13 +13,13 @@ from mmengine.hooks import Hook
 
 from mmopt_plugin.building.hosts import is_ours
 from mmopt_plugin.building.named_state import loads_by_name
-from mmopt_plugin.building.signatures import Signature
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
 from mmopt_plugin.openmmlab.checkpoints.rescheduling import ConfiguredSchedule
 from mmopt_plugin.openmmlab.optim_wrapper import describe_change, inner_optimizer, states_in, wrappers_of
 from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
+from mmopt_plugin.values.signatures import Signature
 
 # These may follow from other settings, as from lr_mult. Any other is applied only where it was edited itself,
 # since some optimizers write their own choices into the groups.

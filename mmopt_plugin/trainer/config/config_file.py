@@ -8,13 +8,13 @@ from typing import Any
 
 from mmengine import Config
 
-from mmopt_plugin.building.values import DELETE_KEY, as_bool, as_dict
 from mmopt_plugin.errors import ConfigError, reject_unknown
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.inheritance import read_with_bases
 from mmopt_plugin.trainer.config.keys import TextTypes, apply_overrides, text_types
 from mmopt_plugin.trainer.config.spelling import settle
+from mmopt_plugin.values.readers import DELETE_KEY, as_bool, as_dict
 
 
 def read_config(

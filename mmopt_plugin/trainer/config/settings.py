@@ -12,9 +12,12 @@ from typing import Annotated, Any
 
 from mmengine import Config
 
-from mmopt_plugin.building.scaling import ScalingRule
-from mmopt_plugin.building.schedules import SCHEDULE_ARGUMENTS
-from mmopt_plugin.building.values import (
+from mmopt_plugin.core import SCHEDULE_ARGUMENTS, ScalingRule
+from mmopt_plugin.errors import ConfigError, reject_unknown
+from mmopt_plugin.log import warn
+from mmopt_plugin.trainer.config.unknown_keys import check_keys
+from mmopt_plugin.trainer.data.settings import DigitsSettings, FolderSettings
+from mmopt_plugin.values.readers import (
     as_bool,
     as_choice,
     as_dict,
@@ -27,10 +30,6 @@ from mmopt_plugin.building.values import (
     read_settings,
     text_type,
 )
-from mmopt_plugin.errors import ConfigError, reject_unknown
-from mmopt_plugin.log import warn
-from mmopt_plugin.trainer.config.unknown_keys import check_keys
-from mmopt_plugin.trainer.data.settings import DigitsSettings, FolderSettings
 
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _count = partial(as_int, minimum=1)

@@ -17,10 +17,10 @@ from typing import Any
 import json5
 import yaml
 
-from mmopt_plugin.building.literals import DATE_LIKE
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.spelling import spelt
+from mmopt_plugin.values.literals import DATE_LIKE
 
 _TAG = "tag:yaml.org,2002:"
 _ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<short>\\["\\/bfnrt])|\\')

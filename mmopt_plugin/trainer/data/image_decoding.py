@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.patches import allow_pictures_of
 from mmopt_plugin.trainer.config.limits import PICTURE_SIDE, PICTURE_SIZE
 
 # Pillow needs a plugin for these. They count as images, so that they are reported rather than passed over.
@@ -31,7 +30,9 @@ _PIXELS_AT_A_TIME = 250_000
 _TURNS = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _one_large_picture = threading.Lock()
 
-allow_pictures_of(PICTURE_SIZE.most)
+# Pillow's own limits refuse a 200-megapixel photograph, and a PNG with a megabyte of an editor's history.
+Image.MAX_IMAGE_PIXELS = PICTURE_SIZE.most
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # its limit for all text together
 
 
 def load_image(path: str | Path) -> np.ndarray:

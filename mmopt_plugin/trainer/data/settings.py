@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from mmopt_plugin.building.values import as_bool, as_choice, as_float, as_path, as_text, as_texts
 from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.values.readers import as_bool, as_choice, as_float, as_path, as_text, as_texts
 
 ENCODING_KEY = "data.caption_encoding"
 # None holds out only what an earlier run did.

@@ -15,10 +15,10 @@ from mmengine.runner import set_random_seed
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from mmopt_plugin.building.literals import parse_literal
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.trainer.data.buckets import Shape, nearest_bucket
 from mmopt_plugin.trainer.data.image_decoding import load_image
+from mmopt_plugin.values.literals import parse_literal
 
 # A longer picture is cropped first, or a line of 600 by 1 pixels would be enlarged to gigabytes.
 _LONGEST_RATIO = 16

@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmopt_plugin.state.sharding import Shard, is_dtensor, local
+from mmopt_plugin.core import Shard, is_dtensor, local
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, up_to_date
 from mmopt_plugin.trainer.loop.parallel import gathered

@@ -11,10 +11,9 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmopt_plugin.core import FusedOptimizer, backends
 from mmopt_plugin.errors import first_few
 from mmopt_plugin.openmmlab.health_monitor import HealthMonitor, Skip
-from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.optimizers.report import backends
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 

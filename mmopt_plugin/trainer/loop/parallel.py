@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmopt_plugin import log
+from mmopt_plugin.core import Shard, dtensor_api, is_dtensor, whole
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.state.sharding import Shard, dtensor_api, is_dtensor, whole
 from mmopt_plugin.trainer.models.transformers import Transformer
 from mmopt_plugin.trainer.process.processes import local_device
 

@@ -12,11 +12,10 @@ import torch
 from mmengine.optim import OptimWrapper
 from torch import Tensor
 
+from mmopt_plugin.core import FusedOptimizer, Shard, local
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import settings_of_groups
 from mmopt_plugin.openmmlab.schedule_free import is_schedule_free, set_mode
-from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.state.sharding import Shard, local
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.average import WeightAverage, restored_afterwards
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmopt_plugin import step_in_backward
+from mmopt_plugin.core import local, whole
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of
-from mmopt_plugin.state.sharding import local, whole
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.parallel import replicate

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor
 
-from mmopt_plugin.building.builder import freeze_custom_keys
+from mmopt_plugin.core import freeze_custom_keys
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.models.lora import add_adapters

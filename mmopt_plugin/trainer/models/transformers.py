@@ -14,8 +14,8 @@ from diffusers.models.attention_processor import SanaLinearAttnProcessor2_0
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mmopt_plugin.building.values import as_choice, as_float, as_int, convert, is_unset, types_in
 from mmopt_plugin.errors import ConfigError, reject_unknown
+from mmopt_plugin.values.readers import as_choice, as_float, as_int, convert, is_unset, types_in
 
 PIXART, SANA = "PixArtTransformer2DModel", "SanaTransformer2DModel"
 Transformer = Any  # one of the two; diffusers is untyped

@@ -13,25 +13,27 @@ from mmengine.optim import OptimWrapperDict, build_optim_wrapper
 from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.builder import describe_built
-from mmopt_plugin.building.constructors import Constructor
-from mmopt_plugin.building.hosts import look_up
-from mmopt_plugin.building.optim_wrappers import (
+from mmopt_plugin.core import (
     WHOLE_MODEL,
+    Constructor,
+    OptimizerSpec,
+    ScalingRule,
+    describe_built,
+    finds_own_lr,
     is_entry,
+    left_unscaled,
+    look_up,
     module_at,
     naming_entry,
     read_wrapper_settings,
+    state_bytes,
     wrapper_class,
 )
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec
-from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_int
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.openmmlab.auto_scale_hook import describe_scaling
-from mmopt_plugin.optimizers.report import state_bytes
 from mmopt_plugin.trainer.process.processes import is_first_process
+from mmopt_plugin.values.readers import as_int
+from mmopt_plugin.values.signatures import Signature
 
 
 def print_dry_run(build_model: Callable[[], Any], describe: Callable[[Any], Iterable[str]]) -> None:

@@ -8,16 +8,21 @@ from typing import Any
 from mmengine import Config
 from mmengine.device import get_device
 
-from mmopt_plugin.building.hosts import SCOPE, package_of
-from mmopt_plugin.building.optim_wrappers import is_entry, read_wrapper_settings
-from mmopt_plugin.building.optimizer_names import find_optimizer
-from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
-from mmopt_plugin.building.paramwise_options import converted_for_mmengine
-from mmopt_plugin.building.runner_auto_lr import rule_to_add
-from mmopt_plugin.building.scaling import ScalingRule
-from mmopt_plugin.building.signatures import Signature
-from mmopt_plugin.building.values import as_dict, convert
+from mmopt_plugin.core import (
+    SCOPE,
+    OptimizerSpec,
+    ScalingRule,
+    converted_for_mmengine,
+    find_optimizer,
+    is_entry,
+    package_of,
+    read_wrapper_settings,
+    rule_to_add,
+    warn_of_unread,
+)
 from mmopt_plugin.errors import ConfigError, reject_near_misses
+from mmopt_plugin.values.readers import as_dict, convert
+from mmopt_plugin.values.signatures import Signature
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
 _OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")

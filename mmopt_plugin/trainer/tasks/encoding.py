@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmopt_plugin.backends.newton_schulz import has_bf16_instructions
+from mmopt_plugin.core import has_bf16_instructions
 from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import logger, warn
 from mmopt_plugin.trainer.data.buckets import bucket_shapes

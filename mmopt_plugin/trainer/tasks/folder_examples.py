@@ -11,7 +11,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mmopt_plugin.building.values import as_bool
 from mmopt_plugin.errors import ConfigError, first_few
 from mmopt_plugin.log import logger
 from mmopt_plugin.trainer.config.settings import TrainConfig
@@ -24,6 +23,7 @@ from mmopt_plugin.trainer.data.split import Split
 from mmopt_plugin.trainer.process.processes import is_first_process
 from mmopt_plugin.trainer.tasks.encoding import PictureEncoder, cache_texts, warn_of_cut_captions
 from mmopt_plugin.trainer.tasks.history import History
+from mmopt_plugin.values.readers import as_bool
 
 DEFAULT_PROMPTS = 4
 

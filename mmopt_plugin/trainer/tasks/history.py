@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmopt_plugin.building.values import is_unset
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger, warn
 from mmopt_plugin.trainer.config.settings import TrainConfig
@@ -19,6 +18,7 @@ from mmopt_plugin.trainer.data.settings import DigitsSettings
 from mmopt_plugin.trainer.data.split import Marks, Split, count_of, find_held_out, in_order
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.tasks.starting_point import RECORD, find_starting_point, saved_setting
+from mmopt_plugin.values.readers import is_unset
 
 HISTORY = "training.json"  # beside exported weights
 # The keys that trained weights depend on.

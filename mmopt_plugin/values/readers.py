@@ -16,9 +16,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from mmopt_plugin.building.literals import parse_value
-from mmopt_plugin.engine.validation import describe_range, in_range
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_unknown
+from mmopt_plugin.values.literals import parse_value
+from mmopt_plugin.values.validation import describe_range, in_range
 
 # mmengine and mmcv leave it in a config wherever no base had anything to delete.
 DELETE_KEY = "_delete_"

@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mmopt_plugin.building.values import convert, types_in
 from mmopt_plugin.errors import ConfigError, reject_near_misses, reject_unknown
+from mmopt_plugin.values.readers import convert, types_in
 
 # What these are even where a signature doesn't say.
 _KNOWN_TYPES = {
