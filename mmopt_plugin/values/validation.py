@@ -1,6 +1,6 @@
 """Checks an optimizer's arguments. Each check returns the value as a plain Python one.
 
-They convert no text. ``building/values.py`` does that for configs, and uses the same ranges.
+They convert no text. ``readers.py`` does that for configs, and uses the same ranges.
 """
 
 from __future__ import annotations
