@@ -13,6 +13,7 @@ The optimizers:
 - ``state_dict`` and ``load_state_dict`` of an optimizer that runs no hooks, such as bitsandbytes', in
   ``building/named_state.py``. State is loaded by its weights' names, and Sana's group names must survive.
 - DDP's reducer, in ``building/ddp.py``. It is rebuilt when weights are frozen or unfrozen after the wrapping.
+  torch's hook for new submodules tells us of each DDP, and mmcv's ``train_step`` is wrapped to check.
 
 In a Runner:
 

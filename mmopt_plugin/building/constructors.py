@@ -151,12 +151,11 @@ class Recipe:
         if isinstance(cls, type) and issubclass(cls, FusedOptimizer):
             own_table = cls._see_model(model, {each.parameter: each.settings for each in assignments})
         optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
-        within = model if within is None else within
         if lists_frozen:  # otherwise the trainer has fixed which weights train
             frozen = [e for e in assignments if not e.parameter.requires_grad or freezing.is_asked_for(e)]
-            ddp.watch(model, within, [each.parameter for each in frozen])
+            ddp.watch(model if within is None else within, [each.parameter for each in frozen])
         if self._freezes and freezing.freeze_as_asked(assignments):
-            ddp.update_now(within)
+            ddp.update_now()
 
         unread = self._unread_fields(assignments)
         warn_of_unread(unread, self.spec.without_zero().name)

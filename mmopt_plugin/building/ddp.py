@@ -1,62 +1,94 @@
 """Keeps DDP averaging exactly those of a model's frozen weights that train now.
 
 DDP lists the weights whose gradients it averages when it wraps a model. One that is unfrozen later would
-train apart on each process, and DDP would wait in vain for one that is frozen later. A pickled model names
+train apart on each process, and DDP would wait in vain for one that is frozen later. The check is a hook on
+the DDP, and not on the model, which may be scripted, compiled or pickled by itself. A pickled DDP names
 ``_Watch``, so that must stay here.
 """
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
-from mmopt_plugin.building.model_walk import unwrap
 from mmopt_plugin.errors import ConfigError
 
+_watched = WeakIdKeyDictionary()  # the weights that were frozen when an optimizer was built, as its keys
+_ddps: weakref.WeakSet[Any] = weakref.WeakSet()
 
-def watch(model: nn.Module, within: nn.Module, weights: list[nn.Parameter]) -> None:
-    """Have any DDP around the model or ``within`` it follow each later change of these ``requires_grad``."""
-    if not (weights and dist.is_available() and dist.is_initialized()):
+
+def watch(model: nn.Module, weights: list[nn.Parameter]) -> None:
+    """Have each DDP that holds these weights, now or later, follow the changes of their ``requires_grad``."""
+    _watched.update(dict.fromkeys(weights))
+    _ddps.update(module for module in model.modules() if isinstance(module, DistributedDataParallel))
+    for ddp in _wrapping():
+        _attach(ddp, ddp.module)
+
+
+def update_now() -> None:
+    """Bring each DDP up to date, so that a refusal comes before any training."""
+    for ddp in _wrapping():
+        if hook := _watch_of(ddp):
+            hook(ddp)
+
+
+def _wrapping() -> list[Any]:
+    """Return the DDPs that average gradients. Some subclasses only hold other DDPs."""
+    return [ddp for ddp in _ddps if hasattr(ddp, "reducer")]
+
+
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel):
+        _ddps.add(parent)
+        _attach(parent, child)
+
+
+# A script may wrap its model after it builds the optimizer, or give us only the model inside the DDP.
+register_module_module_registration_hook(_on_wrapping)
+
+
+def _watch_of(ddp: Any) -> _Watch | None:
+    return next((hook for hook in ddp._forward_pre_hooks.values() if isinstance(hook, _Watch)), None)
+
+
+def _attach(ddp: Any, model: nn.Module) -> None:
+    if not (weights := [weight for weight in model.parameters() if weight in _watched]):
         return
-    for module in dict.fromkeys([unwrap(model), *map(unwrap, _ddps_in(within))]):
-        hook = next((hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _Watch)), None)
-        if hook is None:
-            module.register_forward_pre_hook(hook := _Watch())
-        own = set(module.parameters()).difference(hook.weights)
-        hook.add([weight for weight in weights if weight in own])
+    if (hook := _watch_of(ddp)) is None:
+        ddp.register_forward_pre_hook(hook := _Watch())
+        if any(cls.__module__.startswith("mmcv.") for cls in type(ddp).__mro__):  # it calls no hooks
+            ddp.train_step = functools.partial(_train_step, ddp)
+    hook.add(weights)
 
 
-def update_now(within: nn.Module) -> None:
-    """Bring each DDP that is known already up to date, so that a refusal comes before any training."""
-    for ddp in _ddps_in(within):
-        for hook in unwrap(ddp)._forward_pre_hooks.values():
-            if isinstance(hook, _Watch):
-                hook.update(ddp)
-
-
-def _ddps_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [m for m in model.modules() if isinstance(m, DistributedDataParallel) and hasattr(m, "reducer")]
+def _train_step(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    if hook := _watch_of(ddp):
+        hook(ddp)
+    return type(ddp).train_step(ddp, *args, **kwargs)
 
 
 class _Watch:
-    """A forward pre-hook. It belongs to the model, since a later optimizer may train these weights too."""
+    """A DDP's forward pre-hook. It outlives the optimizer, since a later one may train these weights too."""
 
     def __init__(self) -> None:
         self.weights: list[nn.Parameter] = []
         self._flags: list[bool] = []
 
     def add(self, weights: list[nn.Parameter]) -> None:
-        self.weights += weights
-        self._flags += [weight.requires_grad for weight in weights]
+        known = set(self.weights)
+        self.weights += (new := [weight for weight in weights if weight not in known])
+        self._flags += [weight.requires_grad for weight in new]
 
-    def __call__(self, *_: Any) -> None:
-        ddp = DistributedDataParallel._active_ddp_module
-        is_training = ddp is not None and torch.is_grad_enabled()
-        if is_training and [weight.requires_grad for weight in self.weights] != self._flags:
+    def __call__(self, ddp: Any, *_: Any) -> None:
+        if torch.is_grad_enabled() and [weight.requires_grad for weight in self.weights] != self._flags:
             self.update(ddp)
 
     @torch._disable_dynamo

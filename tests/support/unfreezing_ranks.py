@@ -1,6 +1,7 @@
 """What each rank does in the test of weights that are frozen or unfrozen under DDP."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from mmopt_plugin import ConfigError, build_optimizer
+from mmopt_plugin.building.hosts import is_installed
 
 SGD = dict(type="SGD", lr=0.1, constructor="ParamwiseConstructor")
 
@@ -25,6 +27,9 @@ class Network(nn.Module):
 
     def forward(self, inputs):
         return self.head(checkpoint(self.backbone, self.stem(inputs), use_reentrant=True))
+
+    def train_step(self, inputs):
+        return self(inputs)
 
 
 def train(called, model, optimizer, thawed=(False, False, True, True, False, False, True)):
@@ -52,8 +57,16 @@ def check_all():
             torch.testing.assert_close(
                 train(ddp or DistributedDataParallel(model), model, optimizer), expected
             )
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert b"mmopt_plugin" not in pickle.dumps(model) and not model._forward_pre_hooks
+    for twin in (copy.deepcopy(ddp), pickle.loads(pickle.dumps(ddp))):
         torch.testing.assert_close(twin(torch.ones(4)), model(torch.ones(4)))
+
+    if is_installed("mmcv"):
+        ddp = importlib.import_module("mmcv.parallel").MMDistributedDataParallel(
+            model := Network(frozen=False)
+        )
+        optimizer = build_optimizer(ddp, by_keys)
+        torch.testing.assert_close(train(ddp.train_step, model, optimizer), expected)
 
     ddp = DistributedDataParallel(model := Network())
     ddp.register_comm_hook(None, allreduce_hook)
