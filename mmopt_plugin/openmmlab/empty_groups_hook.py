@@ -49,4 +49,6 @@ def _catch_up(schedule: Schedule, key: str, saved_count: int) -> None:
     # Only the new groups' current values were behind. The second call gives the schedulers all the groups.
     for group, earlier, new in zip(groups, before, is_new, strict=True):
         group.update(earlier, **{key: (group if new else earlier)[key]})
+        if new and key == "momentum" and "betas" in group:  # mmengine keeps a copy of the first as `momentum`
+            group["betas"] = (group[key], *group["betas"][1:])
     schedule.rescale(key, [1] * len(groups))

@@ -24,6 +24,7 @@ from mmopt_plugin.values.validation import describe_range, in_range
 DELETE_KEY = "_delete_"
 _SEQUENCES = {tuple, list, Sequence, Iterable}
 _NUMERAL = re.compile(r"[-+]?[\d.,_]*\d[\d.,_]*([eE][-+]?\d+)?")
+_ROUND_BRACKETS = re.compile(r"^\((.*,.*)\)$", re.DOTALL)  # "(true, false)" is no literal of Python's
 _Settings = TypeVar("_Settings")
 
 
@@ -48,7 +49,7 @@ def convert(key: str, value: Any, types: set[Any]) -> Any:
         if _NUMERAL.fullmatch(text := value.strip()):
             is_whole = float not in types and text.lstrip("+-").isdecimal()
             value = as_int(key, value) if is_whole else as_float(key, value)
-        elif isinstance(value := parse_value(text), list | tuple):
+        elif isinstance(value := parse_value(_ROUND_BRACKETS.sub(r"[\1]", text)), list | tuple):
             value = [str(item) if type(item) is int else item for item in value]  # "(0, 0.99)" has two floats
     if isinstance(value, list | tuple):
         if types & {float, int, bool} and not types & _SEQUENCES:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import inspect
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -71,7 +73,9 @@ class Signature:
 
 
 def _evaluated(parameter: inspect.Parameter, function: Callable[..., Any]) -> inspect.Parameter:
-    """Evaluate an annotation that is text, unless it names something that only a type checker imports."""
-    with contextlib.suppress(NameError, AttributeError, SyntaxError, TypeError):
-        return parameter.replace(annotation=eval(parameter.annotation, inspect.unwrap(function).__globals__))
+    """Evaluate an annotation that is text. ``object`` stands for a name that only a type checker imports."""
+    with contextlib.suppress(AttributeError, SyntaxError, TypeError):
+        if isinstance(parameter.annotation, str):
+            names = defaultdict(lambda: object, vars(builtins) | inspect.unwrap(function).__globals__)
+            return parameter.replace(annotation=eval(parameter.annotation, {}, names))
     return parameter

@@ -217,3 +217,14 @@ def test_a_delete_key_that_the_host_left_behind_is_no_setting():
     optimizer = build_optimizer(nn.Linear(2, 2), dict(_delete_=True, type="SGD", lr=0.1, paramwise_cfg=rules))
     assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.2]
     assert "_delete_" not in optimizer.param_groups[1]
+
+
+def test_values_are_converted_for_a_class_whose_annotations_name_unknown_types():
+    class Theirs(torch.optim.SGD):
+        def __init__(self, params, flag=None, name=None, pair=(True, True)):
+            super().__init__(params)
+            self.given = flag, name, pair
+
+    Theirs.__init__.__annotations__ = dict(flag="bool | Missing", name="str | Missing")
+    optimizer = build_optimizer(nn.Linear(2, 2), dict(type=Theirs, flag="no", name="8", pair="(true, false)"))
+    assert optimizer.given == (False, "8", (True, False))
