@@ -28,7 +28,7 @@ MMCV_WITH_OPS=0 "$prefix/bin/python" -m pip install --quiet --no-build-isolation
     mmcv==1.7.2 numpy==1.26.4 opencv-python==4.10.0.84 yapf==0.40.1 \
     mmengine==0.10.7 accelerate==1.0.1 numba==0.60.0 \
     charset-normalizer==2.1.1 json5==0.9.14 \
-    came-pytorch==0.1.3 lion-pytorch==0.2.3 schedulefree==1.4.1 \
+    came-pytorch==0.1.3 lion-pytorch==0.2.3 schedulefree==1.4.1 prodigyopt==1.1.2 torch-optimi==0.3.3 \
     pytest==8.3.5 pytest-timeout==2.3.1 pytest-xdist==3.8.0 hypothesis==6.131.0
 
 # mmcv and mmengine ask for the OpenCV that needs a desktop's libraries. Both builds own cv2/.

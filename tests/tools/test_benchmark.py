@@ -104,7 +104,7 @@ def test_launches_on_all_of_sana_are_few_and_wide():
     pytest.importorskip("triton")
     plain, hooked = in_a_new_process("launches", "--optimizers", "CautiousCAME", "--rounds", "1")
     assert 0 < int(plain["kernel launches"]) <= 35 < int(hooked["kernel launches"]) <= 700
-    assert float(hooked["weights in launches of 128 blocks or more"].rstrip("%")) >= 90
+    assert float(hooked["weights in launches of 128 tiles or more"].rstrip("%")) >= 90
 
 
 @pytest.mark.slow
