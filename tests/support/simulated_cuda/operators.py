@@ -11,6 +11,8 @@ _registrations = torch.library.Library("aten", "IMPL")  # they last as long as t
 _METADATA_ONLY = {"set_", "resize_", "is_set_to"}  # these and views touch no element
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_BATCHED_PRODUCTS = {"bmm", "baddbmm"}
+_16_BITS = ({torch.bfloat16}, {torch.float16})
 _COMPOSITE = {"convolution", "convolution_backward", "native_group_norm"}  # they would look for cuDNN
 
 
@@ -81,8 +83,16 @@ class _Op:
         # A number that torch had wrapped in a tensor reaches Python as a number, and needs another overload.
         has_number = any(isinstance(args[i], (int, float)) for i in self.tensors)
         with torch._C._DisableAutocast():
-            result = (self.op.overloadpacket if has_number else self.op)(*args, **kwargs)
+            if self.name in _BATCHED_PRODUCTS and {x.dtype for x in args} in _16_BITS:
+                result = self._in_fp32(*args, **kwargs)
+            else:
+                result = (self.op.overloadpacket if has_number else self.op)(*args, **kwargs)
             return _to_device(result, devices, originals)
+
+    def _in_fp32(self, *args, out=None, **kwargs):
+        """As tensor cores do. A CPU without 16-bit instructions would take minutes over a large matrix."""
+        result = self.op.overloadpacket(*(x.float() for x in args), **kwargs).to(args[0].dtype)
+        return result if out is None else out.resize_(result.shape).copy_(result)
 
     def _to_host(self, key, x, devices, originals):
         if isinstance(x, (list, tuple)):
