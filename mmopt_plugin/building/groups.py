@@ -47,6 +47,11 @@ def merged_groups(members: list[ParamSettings], later: list[ParamSettings]) -> d
     return groups
 
 
+def scheduled_fields(key: str) -> tuple[str, ...]:
+    """Return the fields that schedulers may keep in a group for a key such as "lr". OneCycle has all four."""
+    return key, f"initial_{key}", f"max_{key}", f"min_{key}"
+
+
 def settings_key(settings: dict[str, Any]) -> str:
     """Return a dict key that is equal for equal settings, whose values need not be hashable."""
     return repr([(key, _comparable(settings[key])) for key in sorted(settings)])

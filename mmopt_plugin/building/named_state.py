@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmopt_plugin.building.freezing import FrozenWeights
+from mmopt_plugin.building.groups import scheduled_fields
 from mmopt_plugin.building.hosts import is_ours
 from mmopt_plugin.building.optimizer_names import ZERO
 from mmopt_plugin.engine.algorithm import Group
@@ -24,7 +25,6 @@ from mmopt_plugin.engine.matching import describe_difference
 from mmopt_plugin.errors import ConfigError
 
 NAMES = "parameter_names"
-_LRS = ("lr", "initial_lr", "max_lr", "min_lr")  # the last two are OneCycle's
 _loading_by_name: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # The optimizers whose checkpoint lacked their empty groups, each with the number of groups that it had.
 PADDED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -168,4 +168,5 @@ def _on_schedule(group: Group, groups: Sequence[Group], old: Sequence[Group]) ->
     if not other.get("initial_lr"):
         return group
     ratio = group["initial_lr"] / other["initial_lr"]
-    return {**group, **{key: saved[key] * ratio for key in _LRS if saved.get(key) is not None}}
+    lrs = {key: saved[key] * ratio for key in scheduled_fields("lr") if saved.get(key) is not None}
+    return {**group, **lrs}

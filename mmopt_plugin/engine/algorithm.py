@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -82,6 +82,10 @@ class Algorithm:
     def unsaved_keys(self) -> tuple[str, ...]:
         """The group keys that checkpoints leave out, so that a distributed one fits any mode and class."""
         return (*self.modes, "optim_bits") if self.modes else ()
+
+    def uses_modes(self, groups: Sequence[Group]) -> bool:
+        """Tell whether any mode is on in any of an optimizer's groups."""
+        return any(group.get(mode) for group in groups for mode in self.modes)
 
     def label(self, group: Group) -> str:
         """Return a checkpoint's name for it. Modes go in there, since a new key breaks distributed ones."""

@@ -23,7 +23,7 @@ def guard(
     algorithm: Algorithm, conversion: Conversion, groups: Sequence[Group], saved_groups: Sequence[Any]
 ) -> None:
     """Change the saved groups so that an original raises, unless it would read their state rightly."""
-    has_modes = any(group.get(mode) for group in groups for mode in algorithm.modes)
+    has_modes = algorithm.uses_modes(groups)
     if has_modes or any(map(algorithm.is_quantised, groups)) or not all(map(conversion.is_portable, groups)):
         for saved in saved_groups:
             for key in saved.keys() & conversion.guarded:

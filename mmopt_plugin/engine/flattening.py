@@ -37,9 +37,7 @@ class Flattening:
             cause = "the weights were replaced by flat buffers, as DeepSpeed does"
         else:
             return
-        if self._effect == "refused" or any(
-            group.get(mode) for group in groups for mode in self._algorithm.modes
-        ):
+        if self._effect == "refused" or self._algorithm.uses_modes(groups):
             raise RuntimeError(
                 f"{self._name} needs each weight's own shape, but {cause}. It would become another "
                 f"algorithm, with unquantised state. {_CURE}, or take mmopt_plugin.AdamW or Lion."

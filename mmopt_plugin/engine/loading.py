@@ -15,13 +15,13 @@ from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.engine.exporting import unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.state import foreign
+from mmopt_plugin.state.codes import TOP_CODE
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import FORMAT_VERSION, StateSpec, scale_key
 from mmopt_plugin.state.storage import convert_state
 from mmopt_plugin.values.validation import checked, count, size
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
-_LARGEST_CODE = 127
 _OF_THESE_WEIGHTS = ("param_names", "param_roles")  # lists with an item for each of the optimizer's weights
 
 
@@ -187,7 +187,7 @@ def _lost_its_scales(state: State, specs: Mapping[str, StateSpec]) -> str | None
     for name in specs:
         values = local(state[name])
         is_plain_matrix = scale_key(name) not in state and values.dim() > 1 and values.numel() > 1
-        if is_plain_matrix and not values.is_meta and max(values.max(), -values.min()) == _LARGEST_CODE:
+        if is_plain_matrix and not values.is_meta and max(values.max(), -values.min()) == TOP_CODE:
             return None if values.frac().any() else name
     return None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from mmopt_plugin.building.groups import scheduled_fields
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 
 # Kept in each group, so that a checkpoint restores it exactly when it restores the group's lr.
@@ -77,7 +78,7 @@ def _owed_to_eta_min(schedulers: list[Any], key: str, dataloader: Any) -> float:
     """
     if not any(getattr(scheduler, "eta_min", None) for scheduler in schedulers):
         return 0.0
-    group = dict.fromkeys((key, f"initial_{key}", f"max_{key}", f"min_{key}"), 0.0)
+    group = dict.fromkeys(scheduled_fields(key), 0.0)
     replicas = [copy.copy(s) for s in schedulers if not getattr(s, "need_val_args", False)]
     for replica in replicas:
         replica.optimizer = SimpleNamespace(param_groups=[group])

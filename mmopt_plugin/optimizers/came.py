@@ -76,9 +76,8 @@ class _CAME(FusedOptimizer):
             for param in group["params"]
             if param in self.state
         )
-        if differing and self._engine.history.is_first_mention(
-            "stored factoring"
-        ):  # accelerate loads it again
+        # Once only, since accelerate loads the state again.
+        if differing and self._engine.history.is_first_mention("stored factoring"):
             log.logger.warning(
                 f"{type(self).__name__}: {differing} parameters were saved under another factoring rule, and "
                 "continue as they were stored."

@@ -30,9 +30,8 @@ class Signature:
         inits = [vars(base)["__init__"] for base in getattr(cls, "__mro__", ()) if "__init__" in vars(base)]
         # A class that takes **kwargs most likely hands them to its base class.
         for function in inits or [cls]:
-            parameters = list(inspect.signature(function).parameters.values())[
-                1 if inits else 0 :
-            ]  # without self
+            start = 1 if inits else 0  # past self
+            parameters = list(inspect.signature(function).parameters.values())[start:]
             for parameter in parameters[1:]:
                 if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                     self.parameters.setdefault(parameter.name, _evaluated(parameter, function))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from mmopt_plugin.building.groups import scheduled_fields
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
 
@@ -50,7 +51,7 @@ class ConfiguredSchedule(Schedule):
             )
         groups = self.wrapper.param_groups
         for group, configured in zip(groups, self.configured, strict=True):
-            for field in (key, f"initial_{key}", f"max_{key}", f"min_{key}"):
+            for field in scheduled_fields(key):
                 group.pop(field, None)
                 if field in configured:
                     group[field] = configured[field]
