@@ -6,11 +6,11 @@ The names in ``__all__`` are public; the modules inside are not.
 
 from mmopt_plugin import registry, released_paths
 from mmopt_plugin.building.builder import build_optimizer
-from mmopt_plugin.building.constructors import MyOptimizerConstructor, ParamwiseConstructor
 from mmopt_plugin.building.scaling import auto_scale_lr
 from mmopt_plugin.building.schedules import build_lr_scheduler
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab import host_log as _host_log
+from mmopt_plugin.openmmlab.constructors import MyOptimizerConstructor, ParamwiseConstructor
 from mmopt_plugin.optimizers import OPTIMIZERS as _OPTIMIZERS
 from mmopt_plugin.optimizers.catalogue import *  # noqa: F403
 from mmopt_plugin.optimizers.in_backward import step_in_backward

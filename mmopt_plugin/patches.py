@@ -17,7 +17,7 @@ The optimizers:
 
 In a Runner:
 
-- Its list of hooks, in ``building/runner_auto_lr.py``, so that one hook can register another.
+- Its list of hooks, in ``openmmlab/runner_auto_lr.py``, so that one hook can register another.
 - ``runner.save_checkpoint`` and ``CheckpointHook.file_backend``, by ``SafeResumeHook``. mmengine writes a
   checkpoint in place, removes the older one first, and calls no hook on all ranks for ZeRO to gather in.
 - ``runner.train_loop.run_iter``, in ``openmmlab/checkpoints/position.py``, when a run resumes within an

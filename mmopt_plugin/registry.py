@@ -10,10 +10,18 @@ from collections import defaultdict
 from typing import Any
 
 from mmopt_plugin import log, patches
-from mmopt_plugin.building.constructors import CONSTRUCTORS
-from mmopt_plugin.building.hosts import SCOPE, Host, is_installed, is_ours, registry_of
-from mmopt_plugin.building.optimizer_names import OWN_OPTIMIZERS, SCOPED_OPTIMIZERS, ZERO
+from mmopt_plugin.building.hosts import (
+    OWN_OPTIMIZERS,
+    SCOPE,
+    SCOPED_OPTIMIZERS,
+    ZERO,
+    Host,
+    is_installed,
+    is_ours,
+    registry_of,
+)
 from mmopt_plugin.errors import opencv_cure
+from mmopt_plugin.openmmlab.constructors import CONSTRUCTORS
 
 
 def register_all() -> set[Host]:

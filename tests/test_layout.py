@@ -59,7 +59,8 @@ def test_the_trainer_reaches_the_optimizers_only_through_core():
     }
     allowed = {"trainer", "core", "openmmlab", "values", "errors", "log", ""}
     assert {part_of(module) for module, _ in taken} <= allowed
-    offered = {name for _, name in imports_of(MODULES["mmopt_plugin.core"])}
+    offered = {name or module.rpartition(".")[2] for module, name in imports_of(MODULES["mmopt_plugin.core"])}
+    assert len(offered) <= 20
     assert offered == {name for module, name in taken if module == "mmopt_plugin.core"}
 
 

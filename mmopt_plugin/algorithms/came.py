@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, in_fp32, is_finite
-from mmopt_plugin.backends.rule import Passes, Rule
+from mmopt_plugin.backends.rule import CameKernel, Passes, Rule
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY, Code, Int4Code
 from mmopt_plugin.state.spec import Shape, StateSpec

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin.algorithms.adamw import adamw
-from mmopt_plugin.backends.hand_written import ROW_EPS, ROW_RATE, MuonKernel
 from mmopt_plugin.backends.newton_schulz import NewtonSchulz
 from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, is_finite
-from mmopt_plugin.backends.rule import Passes, Rule
+from mmopt_plugin.backends.rule import ROW_EPS, ROW_RATE, MuonKernel, Passes, Rule
 from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.spec import Shape, StateSpec

@@ -9,15 +9,37 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mmopt_plugin.backends.hand_written import HandWritten
 from mmopt_plugin.state.codes import BlockCode, Code
 from mmopt_plugin.state.spec import StateSpec
 
+# Muon's running mean of each row's squares: the newest one's share, and what is added to its root.
+ROW_RATE, ROW_EPS = 0.05, 1e-10
 # A reference step yields its local sums between passes, and is sent them back added over all shards.
 Passes = Generator[Sequence[Tensor], Sequence[Tensor], None]
 # A cautious step is divided by the share of elements that it moves, or by this if that is less. When a
 # gradient changes sign, only a few elements agree with it, and they must not take the whole tensor's step.
 LEAST_AGREEMENT = 0.25
+
+
+@dataclass(frozen=True)
+class CameKernel:
+    """CAME's kernel, with the options that it is compiled for."""
+
+    factored: bool  # it keeps statistics of rows and columns, in place of one for each element
+    cautious: bool
+    limited: bool  # by `step_limit`
+
+    def __str__(self) -> str:
+        options = "limited_" * self.limited + "cautious_" * self.cautious
+        return f"{options}came_{'matrix' if self.factored else 'unfactored'}"
+
+
+@dataclass(frozen=True)
+class MuonKernel:
+    """Muon's passes around Newton-Schulz. Its switches are hyperparameters, so it has no options."""
+
+    def __str__(self) -> str:
+        return "muon"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +76,8 @@ class Elementwise:
         return f"{self.advance.__module__.rpartition('.')[2]}_{self.advance.__name__.strip('_')}"
 
 
-Kernel = Elementwise | HandWritten
+# Each fused back end writes CAME's and Muon's by hand, because their math needs rows or columns.
+Kernel = Elementwise | CameKernel | MuonKernel
 
 
 class MatrixFunction(Protocol):

@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.constructors import CONSTRUCTORS, MyOptimizerConstructor, Recipe
 from mmopt_plugin.building.freezing import freeze_as_asked
 from mmopt_plugin.building.groups import ParamSettings, describe
-from mmopt_plugin.building.hosts import SCOPE, host_of, look_up, registered_names
+from mmopt_plugin.building.hosts import SCOPE, host_of, is_ours, look_up, registered_names
 from mmopt_plugin.building.model_walk import locate_parameters, unwrap
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, unread_fields, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
+from mmopt_plugin.building.recipe import PRESETS, Recipe
 from mmopt_plugin.errors import ConfigError, did_you_mean
 from mmopt_plugin.values.readers import as_dict
 from mmopt_plugin.values.signatures import Signature
@@ -102,20 +102,19 @@ def _constructor_for(optimizer_cfg: Any) -> Any:
     settings = as_dict("optimizer", optimizer_cfg)
     cls, paramwise_cfg = settings.pop("constructor", None), settings.pop("paramwise_cfg", None)
     host = host_of(optimizer_cfg)
-    constructor_host = host or "mmengine"
+    constructor_host, preset = host or "mmengine", None
     if cls is None:
-        cls = MyOptimizerConstructor
+        preset = PRESETS["MyOptimizerConstructor"]
     elif not callable(cls):
         name = str(cls).strip()
-        own = CONSTRUCTORS.get(name.removeprefix(f"{SCOPE}."))
-        cls, constructor_host = look_up("constructor", name, host) or (own, constructor_host)
-        if cls is None:
-            hint = did_you_mean(name, {*CONSTRUCTORS, *registered_names("constructor")})
+        if found := look_up("constructor", name, host):
+            cls, constructor_host = found
+        elif not (preset := PRESETS.get(name.removeprefix(f"{SCOPE}."))):
+            hint = did_you_mean(name, {*PRESETS, *registered_names("constructor")})
             raise ConfigError(f"optimizer.constructor: unknown constructor {name!r}. {hint}")
-
     spec = OptimizerSpec.from_config(settings, host)
-    if cls in CONSTRUCTORS.values():
-        return Recipe(cls, spec, paramwise_cfg)
+    if preset or is_ours(cls):
+        return Recipe(preset or PRESETS[cls.__name__], spec, paramwise_cfg)
     spec.explain_name()
     settings = dict(type=spec.cls, **spec.arguments)
     paramwise_cfg = copy.deepcopy(paramwise_cfg)  # theirs may change it

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
 from mmopt_plugin.building.groups import ParamSettings, settings_key
+from mmopt_plugin.engine.in_backward import call_if_alive, remove_hooks
 from mmopt_plugin.errors import ConfigError, first_few
 
 # What custom_keys has frozen stays in its group. A second optimizer for the same model must not take it
@@ -62,13 +63,13 @@ class FrozenWeights:
         self._lock = threading.Lock()  # autograd runs the hooks of each device on a thread of its own
         optimizer.register_step_pre_hook(self._add_unfrozen)
         # At the first gradient, so that clipping and a loss scaler find the weight in its group.
-        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._add_if_there_is_room))
+        hook = functools.partial(call_if_alive, weakref.WeakMethod(self._add_if_there_is_room))
         self._hooks: dict[str, RemovableHandle] = {}
         for each in () if refusal else frozen:
             if (weight := each.parameter).is_floating_point() and not weight.is_inference():
                 self._hooks[each.name] = weight.requires_grad_().register_post_accumulate_grad_hook(hook)
                 weight.requires_grad_(False)  # torch keeps the hook, but takes none on a frozen weight
-        weakref.finalize(self, _remove_hooks, self._hooks)
+        weakref.finalize(self, remove_hooks, self._hooks)
 
     def add(self, names: Iterable[str]) -> None:
         """Add those of the named weights that are still left out, unless the user has added them."""
@@ -98,12 +99,12 @@ class FrozenWeights:
             if names := [name for name, each in self._waiting.items() if each.parameter.requires_grad]:
                 self.add(names)
 
-    def _add_if_there_is_room(self) -> None:
+    def _add_if_there_is_room(self, _: Any) -> None:
         """Add unfrozen weights. Only a step refuses them, as the gradient may be for another optimizer."""
         try:
             self._add_unfrozen()
         except ConfigError:
-            _remove_hooks(self._hooks)  # or each gradient of each later pass would try again
+            remove_hooks(self._hooks)  # or each gradient of each later pass would try again
 
     def _refusal_of(self, new: list[ParamSettings]) -> str | None:
         has_scheduler = "initial_lr" in self._optimizer.param_groups[0]
@@ -113,13 +114,3 @@ class FrozenWeights:
             "their settings need a new parameter group, which the lr scheduler does not know. Start the run "
             "with paramwise_cfg.keep_frozen=True"
         )
-
-
-def _call_if_alive(method: weakref.WeakMethod[Any], *_: Any) -> None:
-    if alive := method():
-        alive()
-
-
-def _remove_hooks(hooks: dict[str, RemovableHandle]) -> None:
-    for hook in hooks.values():
-        hook.remove()

@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 
 from mmopt_plugin.building.freezing import FrozenWeights
 from mmopt_plugin.building.groups import scheduled_fields
-from mmopt_plugin.building.hosts import is_ours
-from mmopt_plugin.building.optimizer_names import ZERO
+from mmopt_plugin.building.hosts import ZERO, is_ours
 from mmopt_plugin.engine.algorithm import Group
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.engine.matching import describe_difference

@@ -10,8 +10,16 @@ import torch
 from torch.optim import Optimizer
 
 from mmopt_plugin import log
-from mmopt_plugin.building.hosts import SCOPE, Host, is_ours, look_up, package_of
-from mmopt_plugin.building.optimizer_names import ZERO, explain_taken_name, find_optimizer
+from mmopt_plugin.building.hosts import (
+    SCOPE,
+    ZERO,
+    Host,
+    explain_taken_name,
+    find_optimizer,
+    is_ours,
+    look_up,
+    package_of,
+)
 from mmopt_plugin.errors import ConfigError, reject_near_misses
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.values.readers import as_bool, as_dict

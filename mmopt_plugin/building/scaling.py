@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-from mmopt_plugin.building.hosts import host_of
-from mmopt_plugin.building.optimizer_names import find_optimizer
+from mmopt_plugin.building.hosts import find_optimizer, host_of
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import logger
 from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int, read_settings

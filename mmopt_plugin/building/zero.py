@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import optim as distributed_optim
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.optimizer_names import explain_taken_name, find_optimizer
+from mmopt_plugin.building.hosts import explain_taken_name, find_optimizer
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers.base import FusedOptimizer

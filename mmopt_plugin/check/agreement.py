@@ -39,8 +39,10 @@ def compare(name: str, dtype: torch.dtype, device: str) -> Finding:
     except Exception as error:  # kernels, compilers and drivers have no common exception
         return Finding("none", f"{type(error).__name__}: {error}", "FAILED to step", has_failed=True)
     backend = ", ".join(report.backends(optimizer))
-    reason = "; ".join(report.fallback_reasons(optimizer)) or f"the kernels for {device} run here"
-    if report.has_wrong_kernel(optimizer):
+    infos = list(map(optimizer._engine.info_of, optimizer.param_groups[0]["params"]))
+    reasons = dict.fromkeys(info.fallback_reason for info in infos if info.fallback_reason)
+    reason = "; ".join(reasons) or f"the kernels for {device} run here"
+    if any(info.kernels_disagree for info in infos):
         return Finding(backend, reason, "DISAGREES, so it is not used", has_failed=True)
     worst = max(map(difference, moved, expected))
     if worst > TOLERANCE:
@@ -60,9 +62,7 @@ def difference(moved: Tensor, expected: Tensor) -> float:
     return float(errors[: len(errors) - len(errors) // 2000].norm() / expected.norm())
 
 
-def _train(
-    name: str, dtype: torch.dtype, device: str, backend: str
-) -> tuple[torch.optim.Optimizer, list[Tensor]]:
+def _train(name: str, dtype: torch.dtype, device: str, backend: str) -> tuple[Any, list[Tensor]]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:

@@ -1,9 +1,8 @@
-"""What the check and the benchmarks share: weights to step, interleaved timing, and peak memory."""
+"""What the check and the benchmarks share: weights to step, and interleaved timing."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import platform
 import re
 import statistics
@@ -52,32 +51,6 @@ def interleave(
 
 def median_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
-
-
-def added_peak_bytes(step: Step, device: str) -> int | None:
-    """Measure how far a step raises the peak above the memory in use. None where that cannot be done."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        before = reset_resident_peak()
-        step()
-        return max(resident_peak() - before, 0)
-    return None
-
-
-def resident_peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def reset_resident_peak() -> int:
-    """Reset the process's peak of resident memory, and return its bytes now. It needs Linux and glibc."""
-    ctypes.CDLL(None).malloc_trim(0)  # or a temporary could hide in memory that was freed earlier
-    Path("/proc/self/clear_refs").write_text("5")
-    return resident_peak()
 
 
 def describe_machine(device: str) -> str:

@@ -1,8 +1,8 @@
-"""An algorithm, as a value."""
+"""An algorithm as a value, and what it gives for an optimizer's groups."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -118,3 +118,19 @@ def describe_parameter(group: Group, position: int, index: int) -> str:
     name = names[position] if len(names) == len(group["params"]) else None
     is_named = isinstance(name, str)
     return f"parameter {index}{f' ({name!r})' * is_named} of shape {tuple(group['params'][position].shape)}"
+
+
+def trained_rules(
+    algorithm: Algorithm, groups: Sequence[Group], states: Mapping[Tensor, State]
+) -> Iterator[tuple[Tensor, Group, Rule]]:
+    """Yield each weight that trains, with its group and its rule."""
+    for group in groups:
+        for position, param in enumerate(group["params"]):
+            if param.requires_grad:
+                state = states.get(param, {})
+                own = algorithm.for_weight(param, group, state, role_of(group, position))
+                yield param, group, algorithm.rule(tuple(param.shape), own, state)
+
+
+def nbytes(rule: Rule, param: Tensor) -> int:
+    return sum(spec.nbytes(param.dtype) for spec in rule.state.values())

@@ -73,7 +73,7 @@ class BackwardHooks:
 
         self._attach()
         _attached.add(self)
-        self.remove = weakref.finalize(self, _remove_hooks, self._hooks)
+        self.remove = weakref.finalize(self, remove_hooks, self._hooks)
 
     def end_iteration(self) -> None:
         """Close the iteration in the optimizer's ``step()``, which then steps the gradients that are left."""
@@ -132,7 +132,7 @@ class BackwardHooks:
             raise refusal("two parameters share their memory. Tie weights by using one Parameter twice")
         for key in self._hooks.keys() - params.keys():
             self._hooks.pop(key).remove()
-        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
+        hook = functools.partial(call_if_alive, weakref.WeakMethod(self._on_gradient))
         for key in params.keys() - self._hooks.keys():
             self._hooks[key] = params[key].register_post_accumulate_grad_hook(hook)
         # Whole sizes, not a shard's: every process must fill its bucket at the same weight.
@@ -280,12 +280,12 @@ class BackwardHooks:
 
 
 @torch._disable_dynamo  # a compiler cannot see writes through addresses
-def _call_if_alive(method: weakref.WeakMethod[Callable[[Tensor], None]], param: Tensor) -> None:
+def call_if_alive(method: weakref.WeakMethod[Callable[[Tensor], None]], param: Tensor) -> None:
     if on_gradient := method():
         on_gradient(param)
 
 
-def _remove_hooks(hooks: dict[int, RemovableHandle]) -> None:
+def remove_hooks(hooks: dict[Any, RemovableHandle]) -> None:
     while hooks:
         hooks.popitem()[1].remove()
 

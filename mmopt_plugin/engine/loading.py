@@ -11,8 +11,7 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, State, describe_parameter
-from mmopt_plugin.engine.conversion import Conversion
-from mmopt_plugin.engine.exporting import unguarded
+from mmopt_plugin.engine.conversion import Conversion, unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.codes import TOP_CODE

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from mmopt_plugin.engine.algorithm import ROUNDING_CHECKS, STORAGE_CHECKS, Algorithm, Group
-from mmopt_plugin.engine.exporting import unguarded
+from mmopt_plugin.engine.conversion import unguarded
 from mmopt_plugin.values import validation
 
 _LR = itemgetter("lr")

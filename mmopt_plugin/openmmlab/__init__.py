@@ -1,1 +1,1 @@
-"""Private. The mmengine adapter: the hooks and wrappers that a user's own config names."""
+"""Private. The mmengine adapter: the constructors, hooks and wrappers that a user's own config names."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from mmopt_plugin.building.runner_auto_lr import rule_to_add
 from mmopt_plugin.building.scaling import ScalingRule, finds_own_lr, left_unscaled
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import inner_optimizer, wrappers_of
-from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
+from mmopt_plugin.openmmlab.runner_auto_lr import rule_to_add
+from mmopt_plugin.openmmlab.schedules import APPLIED_RATIO, Schedule
 
 
 class AutoScaleLRHook(Hook):

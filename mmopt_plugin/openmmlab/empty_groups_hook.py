@@ -8,7 +8,7 @@ from mmengine.hooks import Hook
 
 from mmopt_plugin.building.named_state import PADDED
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
-from mmopt_plugin.openmmlab.rescaling import Schedule
+from mmopt_plugin.openmmlab.schedules import Schedule
 
 
 class EmptyGroupsHook(Hook):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from mmopt_plugin.building.runner_auto_lr import follow_auto_lr
 from mmopt_plugin.errors import ConfigError, first_few
 from mmopt_plugin.openmmlab.health_monitor import Diverged, HealthMonitor, Skip, samples_of
 from mmopt_plugin.openmmlab.optim_wrapper import skipped_in_a_row, weights_of, wrappers_of
+from mmopt_plugin.openmmlab.runner_auto_lr import follow_auto_lr
 from mmopt_plugin.state.sharding import local
 from mmopt_plugin.values.readers import as_float
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from mmopt_plugin.building.model_walk import unwrap
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import weights_of, wrappers_of
-from mmopt_plugin.openmmlab.rescaling import Schedule
+from mmopt_plugin.openmmlab.schedules import Schedule
 from mmopt_plugin.state.sharding import local
 
 _SAMPLE_SIZE = 1024  # elements of each tensor

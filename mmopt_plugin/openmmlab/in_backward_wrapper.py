@@ -8,9 +8,10 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mmopt_plugin.building.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
 from mmopt_plugin.engine.clipping import Clip, NormClip, ValueClip
 from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.runner_auto_lr import follow_auto_lr, runner_building_its_wrapper
+from mmopt_plugin.openmmlab.wrapper_config import read_clip_grad
 from mmopt_plugin.optimizers.in_backward import StepInBackwardHandle
 from mmopt_plugin.values import validation
 
@@ -61,18 +62,9 @@ class StepInBackwardOptimWrapper(OptimWrapper):
 def _clip_of(clip_grad: Any) -> Clip | None:
     if clip_grad is None:
         return None
-    given = dict(clip_grad)
-    given.pop("foreach", None)  # a choice among torch's implementations
-    clip: Clip
-    if validation.one_of("norm", "value")("clip_grad.type", given.pop("type", "norm")) == "value":
-        clip = ValueClip(validation.positive("clip_grad.clip_value", given.pop("clip_value", None)))
-    else:
-        clip = NormClip(validation.positive("clip_grad.max_norm", given.pop("max_norm", None)))
-        validation.only(2, "only the 2-norm is estimated")("clip_grad.norm_type", given.pop("norm_type", 2))
-        because = "a bad gradient is skipped and counted"
-        validation.only(False, because)(
-            "clip_grad.error_if_nonfinite", given.pop("error_if_nonfinite", False)
-        )
-    if given:
-        raise ValueError(f"clip_grad has the unknown keys {sorted(given)}.")
-    return clip
+    if (given := read_clip_grad(clip_grad))["type"] == "value":
+        return ValueClip(given["clip_value"])
+    validation.only(2, "only the 2-norm is estimated")("clip_grad.norm_type", given.get("norm_type", 2))
+    refuses = given.get("error_if_nonfinite", False)
+    validation.only(False, "a bad gradient is skipped and counted")("clip_grad.error_if_nonfinite", refuses)
+    return NormClip(given["max_norm"])

@@ -8,15 +8,19 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.utils import apply_to
 
-from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr
 from mmopt_plugin.openmmlab.checkpoints import position
-from mmopt_plugin.openmmlab.checkpoints.accumulation import ACCUMULATED, restore_accumulated
 from mmopt_plugin.openmmlab.checkpoints.early_stopping import ScoreHistoryHook
-from mmopt_plugin.openmmlab.checkpoints.position import EPOCH_SHARE, POSITION
+from mmopt_plugin.openmmlab.checkpoints.position import (
+    ACCUMULATED,
+    EPOCH_SHARE,
+    POSITION,
+    restore_accumulated,
+)
 from mmopt_plugin.openmmlab.checkpoints.resumed_settings import ResumedSettingsHook
 from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.checkpoints.safe_save import SafeSaver
 from mmopt_plugin.openmmlab.optim_wrapper import states_in
+from mmopt_plugin.openmmlab.runner_auto_lr import add_hook, follow_auto_lr
 from mmopt_plugin.openmmlab.schedule_free import ScheduleFreeHook
 from mmopt_plugin.patches import load_checkpoints_with
 

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
-from mmopt_plugin.engine import exporting, loading
-from mmopt_plugin.engine.algorithm import Algorithm, Group, has_mode
-from mmopt_plugin.engine.conversion import Conversion
+from mmopt_plugin.engine import loading
+from mmopt_plugin.engine.algorithm import Algorithm, Group, has_mode, nbytes, trained_rules
+from mmopt_plugin.engine.conversion import Conversion, exported, guard
 from mmopt_plugin.engine.engine import Engine
 from mmopt_plugin.engine.flattening import Flattening, OnFlatWeights
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
-from mmopt_plugin.engine.state_size import nbytes, trained_rules
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.state.spec import FORMAT_VERSION
 from mmopt_plugin.values import validation
@@ -175,13 +174,11 @@ class FusedOptimizer(Optimizer):
         """
         try:
             with outside_inference_mode():
-                exported = exporting.exported(
-                    self._algorithm, self._conversion, self.param_groups, self.state_dict()
-                )
+                result = exported(self._algorithm, self._conversion, self.param_groups, self.state_dict())
         except ValueError as error:
             raise ValueError(f"{type(self).__name__} cannot export its state: {error}.") from error
         self._announce_new_modes(self.param_groups, [{}] * len(self.param_groups))
-        return exported
+        return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm, ours or an original's. On an error, nothing has changed."""
@@ -237,7 +234,7 @@ class FusedOptimizer(Optimizer):
         return self._backward_hooks is not None
 
     def _guard(self, groups: Sequence[Group], saved: dict[str, Any]) -> None:
-        exporting.guard(self._algorithm, self._conversion, groups, saved.get("param_groups", ()))
+        guard(self._algorithm, self._conversion, groups, saved.get("param_groups", ()))
 
     def _history(self) -> History:
         return self._engine.current_history()

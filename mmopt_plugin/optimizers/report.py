@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from mmopt_plugin.backends import choice
-from mmopt_plugin.engine.state_size import nbytes, trained_rules
+from mmopt_plugin.engine.algorithm import nbytes, trained_rules
 from mmopt_plugin.engine.whole_matrices import Matrices, peak_elements
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import local
@@ -85,40 +84,17 @@ def newton_schulz_bytes(optimizer: Optimizer, device: torch.device, shards: int 
     return size * peak_elements(weights, shards, device)
 
 
+@torch.no_grad()
 def backends(optimizer: Optimizer) -> dict[str, int]:
     """Count the weights that each back end steps. Other people's optimizers count as ``"torch"``.
 
     For a weight that has not stepped this is a forecast, which the kernels' first-use check may overturn.
     """
+    if (engine := engine_of(optimizer)) is None:
+        return {"torch": sum(param.numel() for param, _ in _trained(optimizer))}
     counts = Counter[str]()
-    for param, backend, _ in _choices(optimizer):
+    for param, group, rule in trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state):
+        info = engine.info_of(param)
+        backend = info.backend if info else choice.choose(group["backend"], rule, local(param), None)[0]
         counts[backend] += param.numel()
     return dict(counts)
-
-
-def fallback_reasons(optimizer: Optimizer) -> dict[str, int]:
-    """Count the weights that take the reference path unasked, by the reason."""
-    counts = Counter[str]()
-    for param, _, reason in _choices(optimizer):
-        if reason:
-            counts[reason] += param.numel()
-    return dict(counts)
-
-
-def has_wrong_kernel(optimizer: Optimizer) -> bool:
-    """Tell whether the check at first use found that a weight's kernel disagrees with the reference."""
-    engine = engine_of(optimizer)
-    infos = [engine.info_of(param) for param, _ in _trained(optimizer)] if engine else []
-    return any(info and info.kernels_disagree for info in infos)
-
-
-@torch.no_grad()
-def _choices(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, str | None]]:
-    if (engine := engine_of(optimizer)) is None:
-        yield from ((param, "torch", None) for param, _ in _trained(optimizer))
-        return
-    for param, group, rule in trained_rules(engine.algorithm, optimizer.param_groups, optimizer.state):
-        if info := engine.info_of(param):
-            yield param, info.backend, info.fallback_reason
-        else:
-            yield param, *choice.choose(group["backend"], rule, local(param), None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mmopt_plugin.core import finds_own_lr, newton_schulz_bytes, newton_schulz_operations, state_bytes
+from mmopt_plugin.core import finds_own_lr, report
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.custom_hooks import build_custom_hooks
 from mmopt_plugin.trainer.loop.visualizer import visualizer_settings
@@ -56,14 +56,17 @@ def describe_plan(
     if capacity is None and local_device().type == "cuda":
         capacity = torch.cuda.get_device_properties(local_device()).total_memory
     shards = world_size if config.use_fsdp else 1
-    sizes, temporaries = task.sizes(transformer), newton_schulz_bytes(optimizer, local_device(), shards)
-    footprint = Footprint(transformer, sizes, state_bytes(optimizer), config, world_size, temporaries)
+    sizes, temporaries = (
+        task.sizes(transformer),
+        report.newton_schulz_bytes(optimizer, local_device(), shards),
+    )
+    footprint = Footprint(transformer, sizes, report.state_bytes(optimizer), config, world_size, temporaries)
     return [
         f"Effective batch size: {optimization.batch_size} = {config.train_batch_size} per process x "
         f"{world_size} process(es) x {config.gradient_accumulation_steps} accumulation step(s)",
         f"Learning rate: {lr:.6g} ({scaling}), before the {config.lr_schedule} schedule",
         describe_state(optimizer),
-        *_on_small_batches(footprint, newton_schulz_operations(optimizer) / shards),
+        *_on_small_batches(footprint, report.newton_schulz_operations(optimizer) / shards),
         "\n".join(describe_memory(footprint, capacity)),
     ]
 

@@ -11,7 +11,7 @@ from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper
 
-from mmopt_plugin.core import backends, log_groups, state_bytes
+from mmopt_plugin.core import log_groups, report
 from mmopt_plugin.errors import ConfigError, printable
 from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.optim_wrapper import describe_change
@@ -127,7 +127,7 @@ def _fit(
         "backend": max(used, key=used.__getitem__, default=None),
         "parameters": sum(p.numel() for p in transformer.parameters() if p.requires_grad),
         "frozen_parameters": sum(p.numel() for p in transformer.parameters() if not p.requires_grad),
-        "state_bytes": state_bytes(optimizer),
+        "state_bytes": report.state_bytes(optimizer),
         "buckets": _bucket_sizes(batches.examples),
     }
     return task, state, summary
@@ -158,7 +158,7 @@ def build_state(transformer: Transformer, optimization: Optimization) -> Trainin
     optimizer, table = optimization.build_optimizer(transformer)
     log_groups(optimizer, table)
     try:
-        backends(optimizer)
+        report.backends(optimizer)
     except RuntimeError as error:
         raise ConfigError(f"optimizer.backend: {error}") from error
     scaler = torch.amp.GradScaler(processes.local_device().type, enabled=config.mixed_precision == "fp16")

@@ -8,7 +8,7 @@ from mmengine.optim import build_optim_wrapper
 from torch import nn
 
 import mmopt_plugin
-from mmopt_plugin.building.optimizer_names import OWN_OPTIMIZERS
+from mmopt_plugin.building.hosts import OWN_OPTIMIZERS
 from mmopt_plugin.errors import ConfigError
 
 mmcv = pytest.importorskip("mmcv")

@@ -77,7 +77,7 @@ def test_only_its_own_backward_pass_steps():
     [
         (dict(clip_grad=dict(max_norm=1, norm_type=1)), "only the 2-norm"),
         (dict(clip_grad=dict(max_norm=1, error_if_nonfinite=True)), "skipped and counted"),
-        (dict(clip_grad=dict(max_norm=1, clip_value=1)), "unknown keys.*clip_value"),
+        (dict(clip_grad=dict(max_norm=1, clip_value=1)), "unknown key 'clip_value'"),
         (dict(clip_grad=dict(type="value")), "clip_grad.clip_value"),
         (dict(optimizer=dict(type="AdamW")), r"mmopt_plugin\.AdamW"),
     ],

@@ -62,7 +62,11 @@ def test_a_stop_within_an_epoch_resumes_exactly(tmp_path, options):
         (toy.wrapper(SGD), PLAIN, "3 parameter groups, and the optimizer has 1. Most likely the constructor"),
         (PLAIN, SEVERAL, r"it has one optimizer, and the config has \['backbone', 'head'\]"),
         (SEVERAL, PLAIN, r"it has \['backbone', 'head'\], and the config has one optimizer"),
-        (SEVERAL, dict(SEVERAL, head=dict(PLAIN, paramwise_cfg=dict(bias_lr_mult=2))), "for head, it has 1"),
+        (
+            SEVERAL,
+            dict(SEVERAL, head=dict(PLAIN, paramwise_cfg=dict(bias_lr_mult=2))),
+            "cannot load this checkpoint: it has 1",
+        ),
     ],
 )
 def test_a_checkpoint_of_other_optimizers_is_refused_with_the_cure(tmp_path, before, after, message):

@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin import CautiousMuon, build_optimizer
 from mmopt_plugin.backends import newton_schulz
-from mmopt_plugin.engine.state_size import trained_rules
+from mmopt_plugin.engine.algorithm import trained_rules
 from mmopt_plugin.optimizers import report
 from tools.model_shapes import shapes_of
 

@@ -13,7 +13,7 @@ from support.training import refusal, train_unfused
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
-from mmopt_plugin.trainer.data.buckets import bucket_shapes, nearest_bucket
+from mmopt_plugin.trainer.data.transforms import bucket_shapes, nearest_bucket
 
 SIZES = [(64, 64)] * 13 + [(128, 32)] * 5 + [(32, 128)]
 BUCKETS = {"data.aspect_buckets": True, "data.default_caption": "a"}

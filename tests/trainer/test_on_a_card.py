@@ -193,8 +193,13 @@ def test_without_nccl_the_processes_use_gloo(has_nccl, expected, card, tmp_path,
 
 
 @pytest.mark.parametrize(("count", "bits", "most"), [(1, 8, 3.4), (1, 4, 2.9), (2, 8, 2.0)])
-def test_the_advertised_bytes_with_clipping_and_an_average(count, bits, most, card, tmp_path, capsys):
+def test_the_advertised_bytes_with_clipping_and_an_average(
+    count, bits, most, card, tmp_path, capsys, monkeypatch
+):
     """On a Sana of width 640 and four tokens. Under FSDP2, without the plan's gathered blocks."""
+    # A kernel allocates nothing, and emulating it on so many weights takes minutes. Other tests run it.
+    monkeypatch.setattr("mmopt_plugin.backends.triton.batch.launch", lambda *_, **__: None)
+    monkeypatch.setattr("mmopt_plugin.engine.engine.kernel_failure", lambda *_: None)
     options = {**WIDE, "model.num_layers": 12, "train_batch_size": 1, "max_steps": 2, "use_fsdp": count == 2}
     options |= {f"model.{key}": 32 for key in ("attention_head_dim", "cross_attention_head_dim")}
     options |= {"model.cross_attention_dim": 640}

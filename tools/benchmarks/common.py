@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
+import ctypes
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from torch import Tensor
 
 from mmopt_plugin import step_in_backward
 from mmopt_plugin.check import timing
+from mmopt_plugin.check.timing import Step
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -100,3 +105,29 @@ def milliseconds(times: Sequence[float]) -> str:
 
 def ratio(times: Mapping[str, Sequence[float]], of: str, to: str) -> str:
     return f"{timing.median_ratio(times[of], times[to]):.2f}×"
+
+
+def added_peak_bytes(step: Step, device: str) -> int | None:
+    """Measure how far a step raises the peak above the memory in use. None where that cannot be done."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        before = reset_resident_peak()
+        step()
+        return max(resident_peak() - before, 0)
+    return None
+
+
+def resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def reset_resident_peak() -> int:
+    """Reset the process's peak of resident memory, and return its bytes now. It needs Linux and glibc."""
+    ctypes.CDLL(None).malloc_trim(0)  # or a temporary could hide in memory that was freed earlier
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_peak()

@@ -16,8 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmopt_plugin.check import timing
-from tools.benchmarks.common import DTYPES, build, end_of_iteration, header, in_a_new_process, row
+from tools.benchmarks.common import (
+    DTYPES,
+    build,
+    end_of_iteration,
+    header,
+    in_a_new_process,
+    reset_resident_peak,
+    resident_peak,
+    row,
+)
 from tools.benchmarks.speed import build_peer
 
 STEPS, TOKENS = 3, 2  # few tokens, since most CPUs only emulate bf16
@@ -76,9 +84,9 @@ def measure(make: Callable[..., Any], key: str, hooked: bool, args: argparse.Nam
     torch.set_num_threads(args.threads)
     logging.getLogger("mmopt_plugin").setLevel(logging.ERROR)
     train(make, key, hooked, args.max_grad_norm, width=192, blocks=1)
-    baseline = timing.reset_resident_peak()
+    baseline = reset_resident_peak()
     count, activations = train(make, key, hooked, args.max_grad_norm, width=1152, blocks=args.blocks or 10)
-    return f"{(timing.resident_peak() - activations - baseline) / count:.2f}"
+    return f"{(resident_peak() - activations - baseline) / count:.2f}"
 
 
 def whole_step(args: argparse.Namespace) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from mmopt_plugin.check import timing
 from mmopt_plugin.optimizers.report import backends, state_bytes
 from mmopt_plugin.trainer.cli import find_config
 from mmopt_plugin.trainer.config.config_file import read_config
@@ -29,6 +28,7 @@ from mmopt_plugin.trainer.process.stopping import StopRequest
 from mmopt_plugin.trainer.runner.dry_run import as_size
 from mmopt_plugin.trainer.tasks.task import Sizes
 from mmopt_plugin.trainer.training_run import build_state
+from tools.benchmarks.common import reset_resident_peak, resident_peak
 
 SHARED = {
     "work_dir": "unused",
@@ -52,7 +52,7 @@ _M_MMAP_THRESHOLD = -3
 
 def measure(config: TrainConfig, steps: int) -> None:
     on_gpu = torch.cuda.is_available()
-    before = 0 if on_gpu else timing.reset_resident_peak()
+    before = 0 if on_gpu else reset_resident_peak()
     transformer = prepare(build_transformer(config.model or {}), config)
     state = build_state(transformer, Optimization(config, 1))
     wrapper, updater = (
@@ -65,9 +65,9 @@ def measure(config: TrainConfig, steps: int) -> None:
     text = torch.randn(count, size.text_tokens, model.caption_channels)
     batch = Batch(latents, noise, torch.full((count,), 0.5), text, torch.ones(count, size.text_tokens))
     if not on_gpu:
-        timing.reset_resident_peak()  # the peak starts here, after the model is built
+        reset_resident_peak()  # the peak starts here, after the model is built
     losses = [updater.train_step([batch], wrapper)["loss"] for _ in range(steps)]
-    peak = torch.cuda.max_memory_allocated() if on_gpu else timing.resident_peak() - before
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resident_peak() - before
     footprint = Footprint(transformer, size, state_bytes(wrapper.optimizer), config, 1)
     print(*describe_memory(footprint, None), sep="\n")
     print(f"Measured peak: {as_size(peak)}, {peak / footprint.total():.2f} times the plan")

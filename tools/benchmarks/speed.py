@@ -16,7 +16,17 @@ import torch
 from mmopt_plugin.backends.newton_schulz import product_dtype
 from mmopt_plugin.check import timing
 from mmopt_plugin.optimizers import report
-from tools.benchmarks.common import DTYPES, SETTINGS, a_group_each, build, header, milliseconds, ratio, row
+from tools.benchmarks.common import (
+    DTYPES,
+    SETTINGS,
+    a_group_each,
+    added_peak_bytes,
+    build,
+    header,
+    milliseconds,
+    ratio,
+    row,
+)
 from tools.model_shapes import shapes_of
 
 PEERS = {
@@ -67,7 +77,7 @@ class _Bench:
         state = (report.state_bytes(optimizer) or 0) / self._count
         # The least that a step can move: read the gradient, and read and write the weight and the state.
         traffic = (12 + 2 * state) * self._count / (12 * self._stream[0].numel())
-        added = timing.added_peak_bytes(optimizer.step, self._device)
+        added = added_peak_bytes(optimizer.step, self._device)
         if make is None:
             bandwidth = 12 * self._stream[0].numel() / statistics.median(times["stream"])
             title += f" (100% is {bandwidth / 1e9:.0f} GB/s)"
@@ -152,7 +162,7 @@ def scaling(args: argparse.Namespace) -> None:
     for name in args.optimizers:
         steps = {key: build(name, a_group_each(params), args).step for key, params in models.items()}
         times = timing.interleave(steps, args.rounds, "cpu")
-        added = timing.added_peak_bytes(steps["whole"], "cpu")
+        added = added_peak_bytes(steps["whole"], "cpu")
         share = timing.median_ratio(times["whole"], times["blocks"]) * blocks / whole
         row(f"`{name}`", f"{share:.2f}×", "" if added is None else f"{added / (4 * whole):.2%}")
         del steps

@@ -29,7 +29,7 @@ from mmopt_plugin.backends.cpu.formats import (
 )
 from mmopt_plugin.backends.cpu.pointers import holds_fp32, load, prefetch, store
 from mmopt_plugin.backends.cpu.simd import LANES, maximum, minimum, splat, sqrt, total, where
-from mmopt_plugin.backends.hand_written import CameKernel
+from mmopt_plugin.backends.rule import CameKernel
 from mmopt_plugin.state.codes import TINY
 
 CAUTIOUS = LIMITED = False  # bound anew for each variant

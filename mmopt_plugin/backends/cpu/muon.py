@@ -26,7 +26,7 @@ from mmopt_plugin.backends.cpu.formats import (
 )
 from mmopt_plugin.backends.cpu.pointers import load
 from mmopt_plugin.backends.cpu.simd import LANES, splat, total, where
-from mmopt_plugin.backends.hand_written import ROW_EPS, ROW_RATE
+from mmopt_plugin.backends.rule import ROW_EPS, ROW_RATE
 from mmopt_plugin.state.codes import TINY
 
 

@@ -19,9 +19,8 @@ from mmopt_plugin.backends.cpu.disk_cache import compile_function
 from mmopt_plugin.backends.cpu.formats import Stored, Tile, f32, inline, jit
 from mmopt_plugin.backends.cpu.pointers import fetch_and_increment, load, pointer, read_record, store
 from mmopt_plugin.backends.cpu.simd import LANES, splat
-from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.backends.param_info import Variant
-from mmopt_plugin.backends.rule import Elementwise
+from mmopt_plugin.backends.rule import CameKernel, Elementwise
 from mmopt_plugin.backends.table import FIELDS
 from mmopt_plugin.state.codes import dither
 

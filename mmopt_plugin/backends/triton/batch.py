@@ -15,9 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmopt_plugin.backends import table
-from mmopt_plugin.backends.hand_written import CameKernel
 from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant
-from mmopt_plugin.backends.rule import Elementwise, Rule
+from mmopt_plugin.backends.rule import CameKernel, Elementwise, Rule
 from mmopt_plugin.backends.triton import came, elementwise, muon, tiling
 from mmopt_plugin.backends.triton.programs import collect, run_function
 from mmopt_plugin.backends.triton.tiling import FULL_WIDTH, VECTOR, ChunkShape

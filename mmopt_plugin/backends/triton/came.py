@@ -7,7 +7,7 @@ and of ``approx(R', C')``, and then the new ``R``. Its small states are ``R``, `
 import triton
 import triton.language as tl
 
-from mmopt_plugin.backends.hand_written import CameKernel
+from mmopt_plugin.backends.rule import CameKernel
 from mmopt_plugin.backends.triton.common import agreeing_share, count_agreement, flag_bad_gradient
 from mmopt_plugin.backends.triton.formats import (
     FULL_WIDTH,

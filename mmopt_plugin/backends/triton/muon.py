@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mmopt_plugin.backends import hand_written
+from mmopt_plugin.backends import rule
 from mmopt_plugin.backends.triton.common import agreeing_share, count_agreement, flag_bad_gradient
 from mmopt_plugin.backends.triton.formats import (
     INFINITY,
@@ -26,8 +26,8 @@ from mmopt_plugin.backends.triton.formats import (
 from mmopt_plugin.backends.triton.last_pass import rewrite_tile
 
 TALLEST = 2  # the greatest height of a pass
-_ROW_EPS = tl.constexpr(hand_written.ROW_EPS)
-_ROW_RATE = tl.constexpr(hand_written.ROW_RATE)
+_ROW_EPS = tl.constexpr(rule.ROW_EPS)
+_ROW_RATE = tl.constexpr(rule.ROW_RATE)
 
 
 @triton.jit

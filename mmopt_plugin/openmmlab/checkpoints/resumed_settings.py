@@ -16,9 +16,8 @@ from mmopt_plugin.building.named_state import loads_by_name
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.auto_scale_hook import AutoScaleLRHook
-from mmopt_plugin.openmmlab.checkpoints.rescheduling import ConfiguredSchedule
 from mmopt_plugin.openmmlab.optim_wrapper import describe_change, inner_optimizer, states_in, wrappers_of
-from mmopt_plugin.openmmlab.rescaling import APPLIED_RATIO, Schedule
+from mmopt_plugin.openmmlab.schedules import APPLIED_RATIO, ConfiguredSchedule, Schedule
 from mmopt_plugin.values.signatures import Signature
 
 # These may follow from other settings, as from lr_mult. Any other is applied only where it was edited itself,
@@ -118,21 +117,11 @@ def _check_groups(states: dict[str, Any], wrappers: dict[str, Any]) -> None:
         )
     for name, state in states.items():
         wrapper = wrappers[name]
-        refusal = f"optim_wrapper does not fit the checkpoint: {name and f'for {name}, '}"
-        if not loads_by_name(wrapper.optimizer):
-            if mismatch := layout_mismatch(state["param_groups"], wrapper.optimizer.param_groups):
-                raise ConfigError(f"{refusal}{mismatch}.")
-        elif name:  # it checks its groups itself as it loads, but does not know its name
-            wrapper.load_state_dict = _reworded(refusal)(wrapper.load_state_dict)
-
-
-@contextlib.contextmanager
-def _reworded(refusal: str) -> Iterator[None]:
-    """Put ``refusal`` before the reason for which an optimizer rejects its checkpoint."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{refusal}{str(error.__cause__ or error).rstrip('.')}.") from error
+        if loads_by_name(wrapper.optimizer):  # it checks its groups itself as it loads
+            continue
+        if mismatch := layout_mismatch(state["param_groups"], wrapper.optimizer.param_groups):
+            whose = name and f"for {name}, "
+            raise ConfigError(f"optim_wrapper does not fit the checkpoint: {whose}{mismatch}.")
 
 
 def _edits(saved_text: Any, cfg: Any) -> dict[str, set[str]]:

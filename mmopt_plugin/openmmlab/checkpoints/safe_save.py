@@ -13,8 +13,7 @@ from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook
 
 from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
-from mmopt_plugin.openmmlab.checkpoints.accumulation import gather_accumulated
-from mmopt_plugin.openmmlab.checkpoints.position import POSITION
+from mmopt_plugin.openmmlab.checkpoints.position import POSITION, gather_accumulated
 from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write, remove_leftovers, staged
 from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mmopt_plugin.values.literals import parse_literal, parse_value, split_list
+from mmopt_plugin.values.readers import parse_literal, parse_value, split_list
 
 
 @dataclasses.dataclass(frozen=True)

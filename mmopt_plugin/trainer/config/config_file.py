@@ -13,7 +13,7 @@ from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.inheritance import read_with_bases
 from mmopt_plugin.trainer.config.keys import TextTypes, apply_overrides, text_types
-from mmopt_plugin.trainer.config.spelling import settle
+from mmopt_plugin.trainer.config.syntax import settle
 from mmopt_plugin.values.readers import DELETE_KEY, as_bool, as_dict
 
 

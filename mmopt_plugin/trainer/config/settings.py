@@ -15,7 +15,7 @@ from mmengine import Config
 from mmopt_plugin.core import SCHEDULE_ARGUMENTS, ScalingRule
 from mmopt_plugin.errors import ConfigError, reject_unknown
 from mmopt_plugin.log import warn
-from mmopt_plugin.trainer.config.unknown_keys import check_keys
+from mmopt_plugin.trainer.config.keys import check_keys
 from mmopt_plugin.trainer.data.settings import DigitsSettings, FolderSettings
 from mmopt_plugin.values.readers import (
     as_bool,

@@ -1,7 +1,6 @@
 """Parses JSON and YAML configs so that they mean what the same config means in Python.
 
-Numbers come out ``spelt``, for ``settle`` to finish once their keys are known.
-
+Numbers keep their spelling until ``settle`` knows their keys, so that ``root: 007`` is no 7.
 YAML goes through PyYAML, as in mmengine. ruamel.yaml reads ``no`` as text and ``{a:, b: 1}`` with a key "a:".
 """
 
@@ -10,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -19,17 +18,58 @@ import yaml
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.config import limits
-from mmopt_plugin.trainer.config.spelling import spelt
-from mmopt_plugin.values.literals import DATE_LIKE
+from mmopt_plugin.values.readers import DATE_LIKE
 
 _TAG = "tag:yaml.org,2002:"
 _ESCAPE = re.compile(r'(?P<valid>(?:\\u[0-9a-fA-F]{4})+|[\u2028\u2029])|(?P<short>\\["\\/bfnrt])|\\')
 
 
+class _Spelt:
+    """A number with its spelling. It acts as its value, since a Python config may compute with it."""
+
+    value: float
+    text: str
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class _SpeltInt(_Spelt, int):
+    """A spelt integer or truth value, since bool can have no subclasses."""
+
+
+class _SpeltFloat(_Spelt, float):
+    pass
+
+
+def spelt(value: float, text: str) -> Any:
+    """Return a number or a truth value that remembers its text."""
+    result = _SpeltFloat(value) if isinstance(value, float) else _SpeltInt(value)
+    result.value, result.text = value, text
+    return result
+
+
+def settle(node: Any, takes_text: Callable[[str], object], key: str = "") -> Any:
+    """Replace each ``spelt`` value by its text, if its dotted key takes text, and else by the plain value."""
+    if isinstance(node, _Spelt):
+        return node.text if takes_text(key) else node.value
+    prefix = key and f"{key}."
+    if type(node) in (list, tuple):
+        return type(node)(settle(item, takes_text, f"{prefix}{index}") for index, item in enumerate(node))
+    if isinstance(node, dict):
+        # dict's own methods, because a pure-Python config's would import what its values name.
+        items = list(dict.items(node))
+        dict.clear(node)
+        for name, item in items:
+            name = settle(name, lambda _: key.endswith("custom_keys"))
+            dict.__setitem__(node, name, settle(item, takes_text, f"{prefix}{name}"))
+    return node
+
+
 def parse_json(text: str) -> Any:
     """Parse JSON, with the comments and trailing commas that editors allow in settings files."""
     hooks: dict[str, Any] = dict(
-        object_pairs_hook=_without_duplicates,
+        object_pairs_hook=without_duplicates,
         parse_int=lambda digits, base=10: spelt(int(digits, base), digits),
         parse_float=lambda digits: spelt(float(digits), digits),
     )
@@ -59,12 +99,14 @@ def _as_json_reads_it(escape: re.Match[str]) -> str:
     return escape["short"] or "\\u "
 
 
-def _without_duplicates(pairs: Any) -> dict[str, Any]:
+def without_duplicates(pairs: Any) -> dict[str, Any]:
+    """Make a dict of a JSON object's pairs, and refuse a key that has two values."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if key in mapping:
-            raise ConfigError(f"the key {key!r} is given twice, as {mapping[key]!r} and {value!r}. Keep one.")
-        mapping[key] = value
+        if (first := mapping.setdefault(key, value)) is not value and first != value:
+            raise ConfigError(
+                f"the key {key!r} is given twice, as {first!r:.200} and {value!r:.200}. Keep one."
+            )
     return mapping
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.config import limits
+from mmopt_plugin.trainer.config.syntax import without_duplicates
 from mmopt_plugin.trainer.config.text_encoding import read_text
 from mmopt_plugin.trainer.data.settings import ENCODING_KEY
 
@@ -153,7 +154,9 @@ def _jsonl_rows(text: str) -> Iterator[Row]:
 def _json_records(text: str) -> Iterator[tuple[int, Any]]:
     """Yield each record with its line. One may span lines, and all may be wrapped in an array."""
     # A caption may be a bare number: keep its digits as written.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_no_duplicates)
+    decoder = json.JSONDecoder(
+        parse_int=str, parse_float=str, strict=False, object_pairs_hook=without_duplicates
+    )
     line, counted, position, in_array = 1, 0, 0, False
     while (position := _BETWEEN_RECORDS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
@@ -174,11 +177,3 @@ def _json_records(text: str) -> Iterator[tuple[int, Any]]:
         yield line, record
     if in_array:
         raise ConfigError(f"line {line} is not valid JSON: the file ends before its array is closed.")
-
-
-def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    for key, value in pairs:
-        if record[key] is not value and record[key] != value:
-            raise ConfigError(f"{key!r} is given twice, with two values.")
-    return record

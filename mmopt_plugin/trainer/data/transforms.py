@@ -1,7 +1,9 @@
-"""The mmcv transform pipeline between an image file and the VAE."""
+"""Brings an image file to the shape that the VAE gets: mmcv's transforms, and the aspect buckets."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import random
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,12 +18,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mmopt_plugin.errors import ConfigError, did_you_mean
-from mmopt_plugin.trainer.data.buckets import Shape, nearest_bucket
 from mmopt_plugin.trainer.data.image_decoding import load_image
-from mmopt_plugin.values.literals import parse_literal
+from mmopt_plugin.values.readers import parse_literal
 
 # A longer picture is cropped first, or a line of 600 by 1 pixels would be enlarged to gigabytes.
 _LONGEST_RATIO = 16
+Shape = tuple[int, int]  # height, width
+
+# Those of cameras and screens. Few, so that a small folder still fills its batches with different pictures.
+_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2, 5 / 2, 3, 4)
 
 
 def _default_steps(size: int) -> list[dict[str, Any]]:
@@ -123,3 +128,28 @@ def _as_python(value: Any) -> Any:
         items = [_as_python(item) for item in value]
         return tuple(items) if all(isinstance(item, int) for item in items) else items
     return parse_literal(value) if isinstance(value, str) else value
+
+
+def bucket_shapes(size: int, multiple: int) -> list[Shape]:
+    """Return shapes of about ``size``² pixels, whose sides are multiples of ``multiple``."""
+    wide = {_closest_shape(size, ratio, multiple) for ratio in _RATIOS}
+    return sorted(wide | {(width, height) for height, width in wide})
+
+
+def nearest_bucket(shape: Shape, buckets: Sequence[Shape]) -> Shape:
+    return min(buckets, key=lambda bucket: _apart(bucket[1] / bucket[0], shape[1] / shape[0]))
+
+
+def _closest_shape(size: int, ratio: float, multiple: int) -> Shape:
+    heights, widths = (
+        [max(1, rounded(side / multiple)) * multiple for rounded in (math.floor, math.ceil)]
+        for side in (size / math.sqrt(ratio), size * math.sqrt(ratio))
+    )
+    return min(
+        itertools.product(heights, widths),
+        key=lambda shape: _apart(shape[1] / shape[0], ratio) + 2 * _apart(shape[0] * shape[1], size**2),
+    )
+
+
+def _apart(one: float, other: float) -> float:
+    return abs(math.log(one / other))

@@ -34,8 +34,7 @@ from mmopt_plugin.trainer.loop.validation import ValidationHook
 from mmopt_plugin.trainer.loop.visualizer import show_config, visualizer_settings
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
 from mmopt_plugin.trainer.process.processes import failing_together, local_device
-from mmopt_plugin.trainer.process.stop_hook import StopHook
-from mmopt_plugin.trainer.process.stopping import StopRequest
+from mmopt_plugin.trainer.process.stopping import StopHook, StopRequest
 
 # Warnings about mmengine's own calls, which the user can do nothing about.
 _MMENGINE_ASIDES = ('"FileClient" will be', '"HardDiskBackend" is', "Advance dataloader")

@@ -11,7 +11,7 @@ import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmopt_plugin.core import FusedOptimizer, backends
+from mmopt_plugin.core import FusedOptimizer, report
 from mmopt_plugin.errors import first_few
 from mmopt_plugin.openmmlab.health_monitor import HealthMonitor, Skip
 from mmopt_plugin.trainer.config.settings import TrainConfig
@@ -79,7 +79,7 @@ class HistoryHook(HealthMonitor):
             self.curves[runner.iter + 1] = [float(each.current()) if each else math.nan for each in logged]
         if not (self._has_stepped or runner.model.has_skipped):
             self._has_stepped = True  # only a step shows whether the kernels work
-            self.weights_by_backend = backends(runner.optim_wrapper.optimizer)
+            self.weights_by_backend = report.backends(runner.optim_wrapper.optimizer)
             shares = (f"{name} steps {count:,} weights" for name, count in self.weights_by_backend.items())
             runner.logger.info(f"Back end: {', '.join(shares)}")
 

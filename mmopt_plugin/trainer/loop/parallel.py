@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmopt_plugin import log
-from mmopt_plugin.core import Shard, dtensor_api, is_dtensor, whole
+from mmopt_plugin.core import Shard, is_dtensor, whole
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.models.transformers import Transformer
 from mmopt_plugin.trainer.process.processes import local_device
@@ -73,6 +73,6 @@ def sharded_like(weight: Any, state: Any) -> Any:
     def placed(tensor: Tensor) -> Tensor:
         if tensor.shape == weight.shape:
             return shard.wrap(shard.take(tensor).to(weight.device, copy=True), shard.shape)
-        return dtensor_api().DTensor.from_local(tensor.to(weight.device, copy=True), shard.mesh)  # a replica
+        return type(weight).from_local(tensor.to(weight.device, copy=True), shard.mesh)  # a replica
 
     return apply_to(state, lambda value: torch.is_tensor(value) and value.dim() > 0, placed)

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and a scheduler's SIGTERM into a request, which the loop answers between two updates."""
+"""Turns Ctrl-C and a scheduler's SIGTERM into a request, which a hook answers between two updates."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from mmengine.dist import all_reduce
+from mmengine.hooks import Hook
+
+from mmopt_plugin.openmmlab.optim_wrapper import wrappers_of
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -116,3 +120,35 @@ def _leave_stopping_to_the_parent() -> None:
 
 if hasattr(signal, "sigtimedwait"):
     os.register_at_fork(after_in_child=_leave_stopping_to_the_parent)
+
+
+class StopHook(Hook):
+    """Saves and stops before an iteration, when every hook and scheduler has finished with the one before.
+
+    Args:
+        save: called on every process, with the index of the batch that comes next.
+        polls: whether to ask the other processes here, which waits for the GPU. If not, the model asks.
+    """
+
+    priority = "HIGHEST"
+
+    def __init__(self, request: StopRequest, save: Callable[[int], None], *, polls: bool = True) -> None:
+        self.request = request
+        self.save = save
+        self.polls = polls
+        self._has_trained = False
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self.request.listen()
+            return
+        # An accumulation is finished first, so that its gradients need no saving.
+        if not all(wrapper.should_update() for wrapper in wrappers_of(runner).values()):
+            return
+        if self.polls or runner.world_size == 1:
+            self.request.ask()
+        if self.request.agreed:
+            self.save(batch_idx)
+            runner.call_hook("after_run")  # which closes TensorBoard's files
+            self.request.end(runner.iter)

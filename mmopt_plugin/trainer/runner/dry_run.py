@@ -10,27 +10,28 @@ from typing import Any
 import torch
 from mmengine import Config
 from mmengine.optim import OptimWrapperDict, build_optim_wrapper
-from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS
+from mmengine.registry import MODELS
 from torch.optim import Optimizer
 
 from mmopt_plugin.core import (
-    WHOLE_MODEL,
-    Constructor,
     OptimizerSpec,
     ScalingRule,
     describe_built,
     finds_own_lr,
-    is_entry,
     left_unscaled,
-    look_up,
+    report,
+)
+from mmopt_plugin.errors import ConfigError
+from mmopt_plugin.openmmlab.auto_scale_hook import describe_scaling
+from mmopt_plugin.openmmlab.constructors import Constructor, find_constructor
+from mmopt_plugin.openmmlab.wrapper_config import (
+    WHOLE_MODEL,
+    is_entry,
     module_at,
     naming_entry,
     read_wrapper_settings,
-    state_bytes,
     wrapper_class,
 )
-from mmopt_plugin.errors import ConfigError, did_you_mean
-from mmopt_plugin.openmmlab.auto_scale_hook import describe_scaling
 from mmopt_plugin.trainer.process.processes import is_first_process
 from mmopt_plugin.values.readers import as_int
 from mmopt_plugin.values.signatures import Signature
@@ -58,7 +59,7 @@ def describe_state(optimizer: Optimizer) -> str:
         "unknown before a step"
         if size is None
         else f"{as_size(size)} ({size / max(count, 1):.2f} B per parameter)"
-        for size in map(state_bytes, (optimizer, torch.optim.AdamW([dict(params=twins)])))
+        for size in map(report.state_bytes, (optimizer, torch.optim.AdamW([dict(params=twins)])))
     )
     return f"Optimizer state for {count:,} parameters: {type(optimizer).__name__} {ours}; AdamW {theirs}"
 
@@ -73,7 +74,7 @@ def as_size(size: float) -> str:
 def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None, processes: int) -> None:
     """Print each optimizer's groups and the size of its state, and then how its lr is scaled."""
     wrapper = copy.deepcopy(cfg.optim_wrapper)
-    constructor = _find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
+    constructor = find_constructor(wrapper.get("constructor") or "DefaultOptimWrapperConstructor")
     is_ours = isinstance(constructor, type) and issubclass(constructor, Constructor)
     entries = {name: entry for name, entry in {WHOLE_MODEL: wrapper, **wrapper}.items() if is_entry(entry)}
     arithmetic = []
@@ -93,15 +94,6 @@ def dry_run_runner_config(cfg: Config, scaling: ScalingRule | None, processes: i
         yield from arithmetic or ["The lr is not scaled by auto_lr."]
 
     print_dry_run(lambda: MODELS.build(copy.deepcopy(cfg.model)), describe)
-
-
-def _find_constructor(name: Any) -> Any:
-    if callable(name):
-        return name
-    if found := look_up("constructor", str(name), "mmengine"):
-        return found[0]
-    hint = did_you_mean(name, OPTIM_WRAPPER_CONSTRUCTORS.module_dict)
-    raise ConfigError(f"optim_wrapper.constructor: unknown constructor {name!r}. {hint}")
 
 
 def _scale(entry: Any, spec: OptimizerSpec, scaling: ScalingRule, cfg: Config, processes: int) -> str:

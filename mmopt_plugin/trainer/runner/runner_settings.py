@@ -9,20 +9,14 @@ from mmengine import Config
 from mmengine.device import get_device
 
 from mmopt_plugin.core import (
-    SCOPE,
     OptimizerSpec,
     ScalingRule,
-    converted_for_mmengine,
-    find_optimizer,
-    is_entry,
-    package_of,
-    read_wrapper_settings,
-    rule_to_add,
-    warn_of_unread,
 )
 from mmopt_plugin.errors import ConfigError, reject_near_misses
+from mmopt_plugin.openmmlab.constructors import convert_for_default_constructor
+from mmopt_plugin.openmmlab.runner_auto_lr import rule_to_add
+from mmopt_plugin.openmmlab.wrapper_config import is_entry, read_wrapper_settings
 from mmopt_plugin.values.readers import as_dict, convert
-from mmopt_plugin.values.signatures import Signature
 
 _REQUIRED_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper")
 _OPTIONAL_KEYS = ("auto_lr", "param_scheduler", "custom_hooks", "custom_imports")
@@ -79,18 +73,7 @@ def convert_optimizer_settings(optim_wrapper: Any) -> None:
         optim_wrapper.pop("constructor", None)
     if _name_of(optim_wrapper.get("constructor", "")) not in ("", "DefaultOptimWrapperConstructor"):
         return
-    spec = OptimizerSpec.from_config(optim_wrapper["optimizer"], "mmengine")
-    spec.try_out()
-    spec.explain_name()
-    if options := optim_wrapper.get("paramwise_cfg"):
-        options.update(converted := converted_for_mmengine(options, spec.signature))
-        unread = {field for entry in converted["custom_keys"].values() for field in spec.unread(entry)}
-        warn_of_unread(unread - {"requires_grad"}, spec.without_zero().name)  # that one has its own warning
-    optim_wrapper["optimizer"].update(
-        {key: spec.arguments[key] for key in spec.arguments if key != "optimizer_type"}
-    )
-    if "optimizer_type" in spec.arguments:
-        optim_wrapper["optimizer"]["type"] = "mmopt_plugin.ZeroRedundancyOptimizer"
+    convert_for_default_constructor(optim_wrapper)
     own = {key: value for key, value in optim_wrapper.items() if key not in _CONSTRUCTOR_KEYS}
     optim_wrapper.update({key: value for key, value in read_wrapper_settings(own).items() if key != "type"})
 
@@ -101,16 +84,14 @@ def check_momentum_schedulers(cfg: Config) -> None:
     schedulers = [name for name in names if name.endswith("Momentum")]
     if not schedulers or not (optimizer := cfg.optim_wrapper.get("optimizer")):
         return
-    name = optimizer.get("optimizer_type", optimizer.get("type"))
-    cls = find_optimizer("optimizer.type", name, "mmengine", optimizer.get("_scope_"))
-    arguments = Signature(cls).parameters
-    if package_of(cls) not in (SCOPE, "came_pytorch") or "momentum" in arguments:
+    arguments = (spec := OptimizerSpec.from_config(optimizer, "mmengine").without_zero()).signature.parameters
+    if not spec.cls.__module__.startswith(("mmopt_plugin.", "came_pytorch.")) or "momentum" in arguments:
         return
     if "betas" not in arguments or len(arguments["betas"].default) != 2:
         raise ConfigError(
             f"param_scheduler: {schedulers[0]} needs an optimizer with momentum or exactly two betas, such "
-            f"as AdamW, Lion or LARS. {_name_of(name)} has neither. If the scheduler is inherited from a "
-            "base config, restate param_scheduler without it."
+            f"as AdamW, Lion or LARS. {_name_of(spec.asked_for)} has neither. If the scheduler is inherited "
+            "from a base config, restate param_scheduler without it."
         )
 
 
@@ -131,7 +112,7 @@ def add_hooks(cfg: Config) -> ScalingRule | None:
             "auto_lr and mmengine's auto_scale_lr would both scale the learning rate. Keep one."
         )
     hooks += [
-        dict(type=f"{SCOPE}.{name}") for name in ("HealthHook", "SafeResumeHook") if name not in by_name
+        dict(type=f"mmopt_plugin.{name}") for name in ("HealthHook", "SafeResumeHook") if name not in by_name
     ]
     cfg.custom_hooks = hooks
     return scaling

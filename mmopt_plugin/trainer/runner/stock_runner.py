@@ -20,7 +20,7 @@ from mmopt_plugin.openmmlab.checkpoints.position import POSITION, gather_positio
 from mmopt_plugin.openmmlab.checkpoints.safe_save import stop_checkpoint
 from mmopt_plugin.trainer.process.checkpoint_files import checkpoint_to_resume
 from mmopt_plugin.trainer.process.processes import failing_together, is_under_torchrun, process_group
-from mmopt_plugin.trainer.process.stop_hook import StopHook
+from mmopt_plugin.trainer.process.stopping import StopHook
 from mmopt_plugin.trainer.process.work_dir import running_in
 from mmopt_plugin.trainer.runner import runner_settings
 from mmopt_plugin.trainer.runner.dry_run import dry_run_runner_config

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from mmopt_plugin.core import has_bf16_instructions
 from mmopt_plugin.errors import ConfigError, listing
 from mmopt_plugin.log import logger, warn
-from mmopt_plugin.trainer.data.buckets import bucket_shapes
 from mmopt_plugin.trainer.data.feature_cache import FeatureCache
 from mmopt_plugin.trainer.data.settings import FolderSettings
-from mmopt_plugin.trainer.data.transforms import ImageTransform
+from mmopt_plugin.trainer.data.transforms import ImageTransform, bucket_shapes
 from mmopt_plugin.trainer.models.pretrained import PretrainedPipeline
 from mmopt_plugin.trainer.process.processes import local_device
 

@@ -1,9 +1,8 @@
-"""The two optimizer constructors, each for both mmengine and mmcv 1.x, and the steps of their build."""
+"""The steps that build an optimizer for a model, from its settings and its ``paramwise_cfg``."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,121 +11,28 @@ from torch.optim import Optimizer
 from mmopt_plugin.building import ddp, freezing
 from mmopt_plugin.building.groups import ParamSettings, describe, log_groups, merged_groups, one_group_each
 from mmopt_plugin.building.named_state import NamedState
-from mmopt_plugin.building.optim_wrappers import (
-    WHOLE_MODEL,
-    entries_of,
-    is_entry,
-    module_at,
-    naming_entry,
-    wrap_optimizer,
-)
 from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.building.scaling import finds_own_lr
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.log import logger
 from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.values.readers import as_dict
 
 
-class Constructor:
-    """The base of both constructors. mmcv passes ``optimizer_cfg``, and mmengine ``optim_wrapper_cfg``."""
+class Preset(NamedTuple):
+    """What sets our two constructors apart."""
 
-    merges_groups: ClassVar[bool]
-    longest_key_wins: ClassVar[bool]
-
-    def __init__(
-        self, optimizer_cfg: Any = None, paramwise_cfg: Any = None, *, optim_wrapper_cfg: Any = None
-    ) -> None:
-        first = as_dict("optimizer", optimizer_cfg)
-        if is_entry(first) or any(map(is_entry, first.values())):  # mmengine's first argument, by position
-            optim_wrapper_cfg = optimizer_cfg
-        # Both dicts are keyed by the path of the module that is optimized.
-        self.recipes: dict[str, Recipe] = {}
-        self._wrapper_cfgs = {} if optim_wrapper_cfg is None else entries_of(optim_wrapper_cfg, paramwise_cfg)
-        if optim_wrapper_cfg is None:
-            spec = OptimizerSpec.from_config(optimizer_cfg, "mmcv")
-            self.recipes[WHOLE_MODEL] = Recipe(type(self), spec, paramwise_cfg)
-        for path, settings in self._wrapper_cfgs.items():
-            with naming_entry(path):
-                if path != WHOLE_MODEL and "constructor" in settings:
-                    raise ConfigError("'constructor' belongs one level up, and serves every optimizer.")
-                spec = OptimizerSpec.from_config(settings.pop("optimizer"), "mmengine")
-                self.recipes[path] = Recipe(type(self), spec, settings.pop("paramwise_cfg", None))
-
-    def __call__(self, model: nn.Module) -> Any:
-        """Build the optimizer; for mmengine, its ``OptimWrapper``, or an ``OptimWrapperDict`` of several."""
-        if not self._wrapper_cfgs:
-            return self.recipes[WHOLE_MODEL].build(model)
-        wrappers = {}
-        for path, recipe in self.recipes.items():
-            module = module_at(model, path)
-            if path != WHOLE_MODEL:
-                logger.info("The optimizer of %s:", path)
-            with naming_entry(path):
-                wrappers[path] = wrap_optimizer(recipe.build(module, within=model), self._wrapper_cfgs[path])
-        if WHOLE_MODEL in wrappers:
-            return wrappers[WHOLE_MODEL]
-        return sys.modules["mmengine.optim"].OptimWrapperDict(**wrappers)
+    merges_groups: bool
+    longest_key_wins: bool
 
 
-class MyOptimizerConstructor(Constructor):
-    """Applies ``paramwise_cfg`` with PixArt's and Sana's layout, so that their checkpoints load.
-
-    There is one group per parameter, in the model's order, frozen ones too, and ``group["name"]`` is that
-    parameter's name. Where several keys set one field, the last in the config wins.
-
-    Args:
-        optimizer_cfg: ``type`` and the optimizer's arguments, as mmcv 1.x passes them. Calling the
-            constructor with a model then returns the optimizer.
-        paramwise_cfg: multipliers such as ``norm_decay_mult``, and ``custom_keys``.
-        optim_wrapper_cfg: in place of ``optimizer_cfg``, mmengine's ``optim_wrapper`` with its
-            ``optimizer``. The call then returns an ``OptimWrapper``. With one such entry for each child of
-            the model, it returns an ``OptimWrapperDict``.
-
-    Example:
-        >>> constructor = MyOptimizerConstructor(dict(type="Lion", lr=1e-4), dict(bias_lr_mult=2))
-        >>> [(group["name"], group["lr"]) for group in constructor(nn.Linear(4, 4)).param_groups]
-        [('weight', 0.0001), ('bias', 0.0002)]
-    """
-
-    merges_groups = False
-    longest_key_wins = False
-
-
-class ParamwiseConstructor(Constructor):
-    """Applies ``paramwise_cfg`` with as few groups as possible. Use it for new work.
-
-    Parameters with equal settings share a group. A frozen one joins its group when it is unfrozen.
-    Where several keys set one field, the longest wins. ``rules="mmengine"`` gives mmengine's settings.
-
-    Args:
-        optimizer_cfg: ``type`` and the optimizer's arguments, as mmcv 1.x passes them. Calling the
-            constructor with a model then returns the optimizer.
-        paramwise_cfg: multipliers such as ``norm_decay_mult``, and ``custom_keys``.
-        optim_wrapper_cfg: in place of ``optimizer_cfg``, mmengine's ``optim_wrapper`` with its
-            ``optimizer``. The call then returns an ``OptimWrapper``. With one such entry for each child of
-            the model, it returns an ``OptimWrapperDict``.
-
-    Example:
-        >>> model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
-        >>> constructor = ParamwiseConstructor(dict(type="Lion", weight_decay=0.1), dict(norm_decay_mult=0))
-        >>> [(len(group["params"]), group["weight_decay"]) for group in constructor(model).param_groups]
-        [(4, 0.1), (2, 0.0)]
-    """
-
-    merges_groups = True
-    longest_key_wins = True
-
-
-CONSTRUCTORS = {cls.__name__: cls for cls in (MyOptimizerConstructor, ParamwiseConstructor)}
+PRESETS = {"MyOptimizerConstructor": Preset(False, False), "ParamwiseConstructor": Preset(True, True)}
 
 
 class Recipe:
     """An optimizer's parsed settings and rules: all that building it takes but a model."""
 
-    def __init__(self, preset: type[Constructor], spec: OptimizerSpec, paramwise_cfg: Any) -> None:
+    def __init__(self, preset: Preset, spec: OptimizerSpec, paramwise_cfg: Any) -> None:
         self.spec = spec
         options = read_options(paramwise_cfg, spec.signature)
         decay_is_default = "weight_decay" not in spec.arguments

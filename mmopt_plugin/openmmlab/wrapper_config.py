@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from mmopt_plugin.building.hosts import SCOPE, registry_of
 from mmopt_plugin.building.model_walk import walk
-from mmopt_plugin.building.runner_auto_lr import add_hook, follow_auto_lr, runner_building_its_wrapper
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
+from mmopt_plugin.openmmlab.runner_auto_lr import add_hook, follow_auto_lr, runner_building_its_wrapper
 from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int
 from mmopt_plugin.values.signatures import Signature
 
@@ -129,11 +129,12 @@ def read_wrapper_settings(wrapper_cfg: dict[str, Any]) -> dict[str, Any]:
         key = "optim_wrapper.accumulative_counts"
         settings["accumulative_counts"] = as_int(key, settings["accumulative_counts"], minimum=1)
     if settings.get("clip_grad") is not None:
-        settings["clip_grad"] = _read_clip_grad(settings["clip_grad"])
+        settings["clip_grad"] = read_clip_grad(settings["clip_grad"])
     return {**naming, **settings}
 
 
-def _read_clip_grad(clip_grad: Any) -> dict[str, Any]:
+def read_clip_grad(clip_grad: Any) -> dict[str, Any]:
+    """Convert and check the ``clip_grad`` of a wrapper."""
     where = "optim_wrapper.clip_grad"
     settings = as_dict(where, clip_grad)
     kind = settings["type"] = as_choice(f"{where}.type", settings.get("type", "norm"), _CLIP_ARGUMENTS)
