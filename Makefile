@@ -73,7 +73,7 @@ pins:
 
 .venv/.test: .venv/.train requirements/test.txt
 	$(PINNED) --requirement requirements/test.txt
-	$(PIP) --no-deps timm==1.0.32
+	$(PIP) --no-deps timm==1.0.32 mmpretrain==1.2.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) 'triton==3.9.0; sys_platform == "linux"'
 	touch $@
 

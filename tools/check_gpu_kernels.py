@@ -125,7 +125,7 @@ def compile_step(variant: Variant) -> list[tuple[str, Any]]:
 
     triton.runtime.driver.set_active(TargetOnlyDriver(variant.target))
     batch.launch, batch.runs_on = compile_only, lambda device: True
-    newton_schulz.product_dtype = functools.cache(lambda device: torch.bfloat16)  # as on all three targets
+    newton_schulz.product_dtype = functools.cache(lambda device: torch.float16)  # as on all three targets
     engine.kernel_failure = lambda algorithm, info, group: None  # that check must launch
     OPTIMIZERS[name]([param], lr=0.1, backend="triton", **settings).step()  # type: ignore[call-arg]
     return kernels

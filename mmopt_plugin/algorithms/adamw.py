@@ -142,7 +142,7 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2, eps, grad_sign)
 
 
-def _at_step(h: Any, step: Any) -> Hyperparameters:
+def at_adamw_step(h: Any, step: Any) -> Hyperparameters:
     c1, c2 = (
         1 - np.float_power(1 - complement, step) for complement in (h.one_minus_beta1, h.one_minus_beta2)
     )
@@ -179,7 +179,7 @@ def adamw(*, quantised: bool) -> Algorithm:
         },
         state_names=("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
         structure=lambda group: (group.get("cautious"), group["amsgrad"]),
-        at_step=_at_step,
+        at_step=at_adamw_step,
         probe_settings=dict(betas=(0.7, 0.9), eps=1e-3),
         is_quantised=lambda group: quantised,
         for_weight=with_bitsandbytes_overrides if quantised else Algorithm.for_weight,

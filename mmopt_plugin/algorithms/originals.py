@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmopt_plugin import log
 from mmopt_plugin.algorithms.came import FACTORS, layout_of, stored_layout
-from mmopt_plugin.backends.newton_schulz import COEFFICIENTS
+from mmopt_plugin.backends.newton_schulz import TORCH_COEFFICIENTS
 from mmopt_plugin.engine.algorithm import Group, State, has_mode
 from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.state.codes import TINY
@@ -95,8 +95,8 @@ ADAMW = Conversion(
 
 def _import_muon_group(group: Values) -> Values:
     group.pop("eps", None)  # it only guards a division by the norm
-    if (coefficients := tuple(group.pop("ns_coefficients", COEFFICIENTS))) != COEFFICIENTS:
-        raise ValueError(f"it has ns_coefficients={coefficients}, and ours are always {COEFFICIENTS}")
+    if (coefficients := tuple(group.pop("ns_coefficients", TORCH_COEFFICIENTS))) != TORCH_COEFFICIENTS:
+        raise ValueError(f"it has ns_coefficients={coefficients}, and we have only {TORCH_COEFFICIENTS}")
     if (scaling := group.pop("adjust_lr_fn", None)) != _TORCH_MUON_SCALING:
         log.warn(
             f"This checkpoint of torch's Muon has adjust_lr_fn={scaling!r}, under which an lr means a much "
@@ -121,7 +121,11 @@ MUON = Conversion(
     import_group=_import_muon_group,
     export_state=_export_muon,
     export_group=lambda saved, group: dict(
-        saved, ns_coefficients=COEFFICIENTS, eps=1e-7, adjust_lr_fn=_TORCH_MUON_SCALING
+        saved,
+        ns_steps=saved["ns_steps"] or 5,
+        ns_coefficients=TORCH_COEFFICIENTS,
+        eps=1e-7,
+        adjust_lr_fn=_TORCH_MUON_SCALING,
     ),
 )
 

@@ -77,7 +77,8 @@ def _uncovered(rule: Rule, weight: Tensor, grad: Tensor | None) -> str | None:
     if grad is not None and (grad.dtype, grad.device) != (weight.dtype, weight.device):
         return "the gradient's dtype or device is not the weight's"
     for tensor in (weight,) if grad is None else (weight, local(grad)):
-        if not (tensor.is_contiguous() or (tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous())):
+        has_channels = tensor.dim() > 1 + rule.row_dims
+        if not (tensor.is_contiguous() or (has_channels and tensor.movedim(1, -1).is_contiguous())):
             return "the weight or its gradient is neither contiguous nor channels_last"
         is_lazy = tensor.is_neg() or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if is_lazy or (tensor.numel() and not tensor.data_ptr()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,10 +12,27 @@ from torch import Tensor
 
 from mmopt_plugin.state.codes import TINY
 
-# Each step maps a singular value x to a·x + b·x³ + c·x⁵. These are Keller Jordan's (a, b, c), from
-# https://kellerjordan.github.io/posts/muon/, which torch.optim.Muon has too. They trade convergence for a
-# steep slope at 0: small singular values grow in a few steps, but end between about 0.5 and 1.5, not at 1.
-COEFFICIENTS = 3.4445, -4.775, 2.0315
+Steps = tuple[tuple[float, float, float], ...]  # each maps a singular value x to a·x + b·x³ + c·x⁵
+
+# Keller Jordan's (a, b, c), from https://kellerjordan.github.io/posts/muon/, which torch.optim.Muon repeats.
+# They trade convergence for a steep slope at 0: small singular values grow in a few steps, but end between
+# about 0.7 and 1.2, not at 1.
+TORCH_COEFFICIENTS = 3.4445, -4.775, 2.0315
+# Ours, fitted as in Polar Express (Amsel et al. 2025, arXiv 2505.16932): each is the polynomial nearest to 1
+# on the values that the one before leaves, from 2% of the largest up. Together they take all of 0.002 to 1
+# into 0.6 to 1.4. Each fit reaches 5% beyond the largest value, since the polynomials rise steeply there and
+# rounding may pass it. Three steps would lift too few of a wide matrix's singular values.
+_STEPS: Steps = (
+    (7.377, -19.2213, 12.8168),
+    (3.9819, -3.0229, 0.5873),
+    (3.7815, -2.8146, 0.5436),
+    (2.8251, -1.9382, 0.3849),
+)
+# The steps in a run of the Gram form. Their product magnifies its own rounding, which in bf16 can make a
+# nearly rank-one matrix diverge after only two.
+_RUN_LENGTHS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 1}
+# The least rows in a strip of a symmetric product. A GPU needs large products to stay busy.
+_CPU_STRIP, _GPU_STRIP = 128, 1024
 _ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
 
 
@@ -28,17 +46,26 @@ def has_bf16_instructions() -> bool:
 
 @functools.cache
 def product_dtype(device: torch.device) -> torch.dtype:
-    """Return the dtype in which this device multiplies matrices fastest."""
+    """Return the dtype in which this device multiplies matrices fastest. ``meta`` stands for a current GPU.
+
+    A GPU is as fast in fp16 as in bf16, and a normalised matrix needs the digits more than the range.
+    """
     if device.type == "cuda":
-        generation = torch.cuda.get_device_capability(device)[0]
-        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+        return torch.float16 if torch.cuda.get_device_capability(device)[0] >= 7 else torch.float32
+    if device.type == "meta":
+        return torch.float16
     return torch.bfloat16 if device.type == "cpu" and has_bf16_instructions() else torch.float32
 
 
 class NewtonSchulz(NamedTuple):
-    """The ``MatrixFunction`` that orthogonalises a matrix in this many steps."""
+    """The ``MatrixFunction`` that orthogonalises a matrix: by our four steps, or by so many of torch's.
 
-    steps: int
+    With the Gram matrix ``R = X·Xᵀ`` of the short side, a step is ``Z = a + b·R + c·R²`` and ``X ← Z·X``. An
+    oblong matrix takes several steps on ``R ← Z·R·Z`` alone, and then their product at once: the Gram form,
+    from https://github.com/Dao-AILab/gram-newton-schulz. Each such *run* starts from a fresh ``R``.
+    """
+
+    torch_steps: int = 0
 
     def work_dtype(self, weight_dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """Choose the matrices' dtype. They are not normalised yet, so fp16 has too little range."""
@@ -46,32 +73,94 @@ class NewtonSchulz(NamedTuple):
             return weight_dtype
         return torch.float32 if product_dtype(device) == torch.float32 else torch.bfloat16
 
-    def operations(self, rows: int, columns: int) -> int:
+    def operations(self, rows: int, columns: int, device: torch.device) -> int:
         short, long = sorted((rows, columns))
-        return self.steps * short * short * (4 * long + 2 * short)
+        computed = sum((end - start) * end for start, end in _strips(short, device))
+        runs = self._runs(rows, columns, device)
+        return 2 * sum(computed * (long + (4 * len(run) - 3) * short) + short**2 * long for run in runs)
 
     def temporaries(self, rows: int, columns: int) -> int:
-        return rows * columns + 2 * min(rows, columns) ** 2
+        return rows * columns + (5 if _is_oblong(rows, columns) else 2) * min(rows, columns) ** 2
 
     def apply_(self, stack: Tensor) -> None:
         """Replace each matrix of a stack by its direction, at the size of a step of AdamW's.
 
-        Every product is given its ``out``, which reuses the memory and keeps a caller's autocast out.
+        Every product is given its ``out``, which keeps a caller's autocast out.
         """
-        count, rows, columns = stack.shape
-        (a, b, c), is_exact = COEFFICIENTS, stack.dtype == torch.float64
+        _, rows, columns = stack.shape
         # The steps diverge if the norm is too small, so allow for the squares that underflow. 0 stays 0.
         # All stays in the stack's dtype: torch sums in fp32 anyway, and a CPU would widen the whole stack.
-        norms = torch.linalg.vector_norm(stack.flatten(1), dim=1, out=stack.new_empty(count))
-        stack.div_(norms.square_().add_(rows * columns * TINY).sqrt_().view(count, 1, 1))
-        x = stack if is_exact else stack.to(product_dtype(stack.device))
-        spare = torch.empty_like(x)
-        gram, polynomial = x.new_empty(2, count, min(rows, columns), min(rows, columns))
-        for remaining in reversed(range(self.steps)):
-            scale = 1.0 if remaining else _ADAMW_RMS * math.sqrt(max(rows, columns))
-            torch.bmm(*((x, x.mT) if rows <= columns else (x.mT, x)), out=gram)
-            torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
-            factors = (polynomial, x) if rows <= columns else (x, polynomial)
-            x, spare = torch.baddbmm(x, *factors, beta=a * scale, alpha=scale, out=spare), x
+        stack.div_(_norms(stack).square_().add_(rows * columns * TINY).sqrt_())
+        x = stack if stack.dtype == torch.float64 else stack.to(product_dtype(stack.device))
+        spare = torch.empty_like(x) if x is stack else stack.view(x.dtype)
+        runs = self._runs(rows, columns, stack.device)
+        for number, run in enumerate(runs):
+            gram = _symmetric(x, x.mT) if rows <= columns else _symmetric(x.mT, x)
+            if number or self.torch_steps:
+                factor = _product_of_steps(gram, run)
+            else:
+                # The root of ‖R‖ bounds the singular values more tightly than ‖X‖, so the small ones start
+                # higher. Only a matrix of zeros is below this floor.
+                norms = _norms(gram).clamp_min_(min(rows, columns) ** -0.5)
+                factor = _product_of_steps(gram.div_(norms), run).div_(norms.sqrt_())
+            if number == len(runs) - 1:
+                factor.mul_(_ADAMW_RMS * math.sqrt(max(rows, columns)))
+            x, spare = torch.bmm(*((factor, x) if rows <= columns else (x, factor)), out=spare), x
+            del gram, factor
         if x is not stack:
             stack.copy_(x)
+
+    def _runs(self, rows: int, columns: int, device: torch.device) -> list[Steps]:
+        if self.torch_steps:
+            return [(TORCH_COEFFICIENTS,)] * self.torch_steps
+        length = _RUN_LENGTHS[product_dtype(device)] if _is_oblong(rows, columns) else 1
+        return [_STEPS[start : start + length] for start in range(0, len(_STEPS), length)]
+
+
+def _is_oblong(rows: int, columns: int) -> bool:
+    """Tell whether the Gram form saves more on the long side than it adds on the short one."""
+    return max(rows, columns) > 1.5 * min(rows, columns)
+
+
+def _norms(stack: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(stack.flatten(1), dim=1, out=stack.new_empty(len(stack))).view(-1, 1, 1)
+
+
+def _product_of_steps(gram: Tensor, steps: Steps) -> Tensor:
+    """Return what these steps multiply a matrix by, given its Gram matrix."""
+    product = step = _polynomial(gram, *steps[0])
+    for coefficients in steps[1:]:
+        gram = _symmetric(step, gram)
+        gram = _symmetric(gram, step)
+        step = _polynomial(gram, *coefficients)
+        product = _symmetric(product, step)
+    return product
+
+
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    result = _symmetric(gram, gram, b, c)
+    result.diagonal(dim1=1, dim2=2).add_(a)
+    return result
+
+
+def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -> Tensor:
+    """Return ``beta·left + alpha·left·right``, which is known to be symmetric.
+
+    Each strip of rows is computed up to the diagonal, and mirrored from there.
+    """
+    result = left.new_empty(len(left), left.shape[1], left.shape[1])
+    for start, end in _strips(left.shape[1], left.device):
+        strip, factors = result[:, start:end, :end], (left[:, start:end], right[:, :, :end])
+        if beta:
+            torch.baddbmm(left[:, start:end, :end], *factors, beta=beta, alpha=alpha, out=strip)
+        else:
+            torch.bmm(*factors, out=strip)
+        if start:
+            result[:, :start, start:end] = strip[:, :, :start].mT
+    return result
+
+
+def _strips(side: int, device: torch.device) -> list[tuple[int, int]]:
+    """Return each strip's first row and its end. They start on multiples of 32, as fast products need."""
+    count = max(side // (_CPU_STRIP if device.type == "cpu" else _GPU_STRIP), 1)
+    return list(itertools.pairwise([*(side * number // count // 32 * 32 for number in range(count)), side]))

@@ -89,7 +89,7 @@ class MatrixFunction(Protocol):
     def work_dtype(self, weight_dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """Return the dtype of the work tensor."""
 
-    def operations(self, rows: int, columns: int) -> int:
+    def operations(self, rows: int, columns: int, device: torch.device) -> int:
         """Count the multiplications and additions for one matrix."""
 
     def temporaries(self, rows: int, columns: int) -> int:
@@ -118,7 +118,8 @@ class Rule:
         small_state: their other states, in fp32: at most four, or two scalars for elementwise math.
         by_matrix: the kernels need the weight's rows and columns, even if its state has no blocks.
         matrix_function: if there is one, the passes get a work tensor of the weight's size.
-        matrix_count: the weight's rows are cut into this many matrices for that function.
+        matrix_rows: the heights of the matrices that the weight's rows are cut into for that function.
+        row_dims: the leading dimensions that count as rows: two in a stack of matrices.
     """
 
     reference: Callable[[Any, Any], Passes]
@@ -130,7 +131,8 @@ class Rule:
     by_matrix: bool = False
     unfused_because: str | None = None
     matrix_function: MatrixFunction | None = None
-    matrix_count: int = 1
+    matrix_rows: tuple[int, ...] = ()
+    row_dims: int = 1
 
     def __post_init__(self) -> None:
         codes = [spec.code for spec in self.state.values() if spec.code]

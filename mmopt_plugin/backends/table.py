@@ -82,7 +82,7 @@ def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dic
     """Return the fields of a weight's row that are not addresses."""
     shard, code = info.shard, next(filter(None, info.rule.codes), None)  # all have the same blocks
     numel = math.prod(shard.local_shape)
-    columns = math.prod(shard.shape[1:]) if has_rows(info.rule) else flat_columns
+    columns = math.prod(shard.shape[info.rule.row_dims :]) if has_rows(info.rule) else flat_columns
     rows = -(-numel // columns)
     tile_rows = rows_per_tile(columns, info.rule.by_matrix)
     return {

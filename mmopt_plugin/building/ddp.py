@@ -9,7 +9,6 @@ the DDP, and not on the model, which may be scripted, compiled or pickled by its
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -19,16 +18,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mmopt_plugin.engine.replicas import known_ddps
 from mmopt_plugin.errors import ConfigError
 
 _watched = WeakIdKeyDictionary()  # the weights that were frozen when an optimizer was built, as its keys
-_ddps: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def watch(model: nn.Module, weights: list[nn.Parameter]) -> None:
+def watch(weights: list[nn.Parameter]) -> None:
     """Have each DDP that holds these weights, now or later, follow the changes of their ``requires_grad``."""
     _watched.update(dict.fromkeys(weights))
-    _ddps.update(module for module in model.modules() if isinstance(module, DistributedDataParallel))
     for ddp in _wrapping():
         _attach(ddp, ddp.module)
 
@@ -42,12 +40,12 @@ def update_now() -> None:
 
 def _wrapping() -> list[Any]:
     """Return the DDPs that average gradients. Some subclasses only hold other DDPs."""
-    return [ddp for ddp in _ddps if hasattr(ddp, "reducer")]
+    return [ddp for ddp in known_ddps if hasattr(ddp, "reducer")]
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
     if name == "module" and isinstance(parent, DistributedDataParallel):
-        _ddps.add(parent)
+        known_ddps.add(parent)
         _attach(parent, child)
 
 

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
-from mmopt_plugin.building.groups import ParamSettings, settings_key
+from mmopt_plugin.building.groups import ParamSettings
 from mmopt_plugin.engine.in_backward import call_if_alive, remove_hooks
 from mmopt_plugin.errors import ConfigError, first_few
 
@@ -47,7 +47,7 @@ class FrozenWeights:
     Listing them from the start would change the groups that stored checkpoints and schedulers must fit.
 
     Args:
-        group_numbers: the place of each of the optimizer's groups, by its ``settings_key``.
+        group_numbers: the place of each of the optimizer's groups, by its weights' ``key``.
         refusal: why this optimizer cannot take further weights, if it cannot.
     """
 
@@ -84,7 +84,7 @@ class FrozenWeights:
                 )
             log.logger.info(f"The optimizer now holds {first_few([each.name for each in new])} too.")
         for each in new:
-            number = self._numbers.setdefault(settings_key(each.settings), len(groups))
+            number = self._numbers.setdefault(each.key, len(groups))
             if number < len(groups):
                 groups[number]["params"].append(each.parameter)
             else:
@@ -108,7 +108,7 @@ class FrozenWeights:
 
     def _refusal_of(self, new: list[ParamSettings]) -> str | None:
         has_scheduler = "initial_lr" in self._optimizer.param_groups[0]
-        if self._refusal or not has_scheduler or all(settings_key(e.settings) in self._numbers for e in new):
+        if self._refusal or not has_scheduler or all(e.key in self._numbers for e in new):
             return self._refusal
         return (
             "their settings need a new parameter group, which the lr scheduler does not know. Start the run "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ class ParamSettings:
     settings: dict[str, Any]
     reasons: dict[str, str]
 
+    @functools.cached_property
+    def key(self) -> str:
+        """What the parameters of one group have in common. It stays as it was when first read."""
+        return settings_key(self.settings)
+
 
 def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
     """Give each parameter a group, frozen ones too, as in PixArt's and Sana's checkpoints."""
@@ -37,13 +43,13 @@ def one_group_each(assignments: list[ParamSettings]) -> list[dict[str, Any]]:
 
 
 def merged_groups(members: list[ParamSettings], later: list[ParamSettings]) -> dict[str, dict[str, Any]]:
-    """Make one group for each ``settings_key``. Those that only ``later`` weights need start empty."""
+    """Make one group for each ``key``. Those that only ``later`` weights need start empty."""
     groups: dict[str, dict[str, Any]] = {}
     for assignment in members:
-        group = groups.setdefault(settings_key(assignment.settings), {"params": [], **assignment.settings})
+        group = groups.setdefault(assignment.key, {"params": [], **assignment.settings})
         group["params"].append(assignment.parameter)
     for assignment in later:
-        groups.setdefault(settings_key(assignment.settings), {"params": [], **assignment.settings})
+        groups.setdefault(assignment.key, {"params": [], **assignment.settings})
     return groups
 
 

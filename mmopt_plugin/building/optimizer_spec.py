@@ -20,6 +20,7 @@ from mmopt_plugin.building.hosts import (
     look_up,
     package_of,
 )
+from mmopt_plugin.engine.algorithm import INFERRED_ROLES
 from mmopt_plugin.errors import ConfigError, reject_near_misses
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.values.readers import as_bool, as_dict
@@ -29,7 +30,7 @@ _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
 # What the hosts' constructors note in a group for themselves, or have applied already.
 _BOOKKEEPING = frozenset(
     ("params", "name", "param_name", "param_names", "param_roles", "group_name", "layer_id", "initial_lr")
-) | {"lr_mult", "decay_mult", "lr_scale"}
+) | {"lr_mult", "decay_mult", "lr_scale", INFERRED_ROLES}
 
 
 @dataclass(frozen=True)

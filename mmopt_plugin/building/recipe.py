@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from mmopt_plugin.building.optimizer_spec import OptimizerSpec, warn_of_unread
 from mmopt_plugin.building.paramwise_options import read_options
 from mmopt_plugin.building.paramwise_rules import Rules
 from mmopt_plugin.building.scaling import finds_own_lr
+from mmopt_plugin.engine.replicas import note_ddps
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers.base import FusedOptimizer
 
@@ -55,17 +58,26 @@ class Recipe:
         assignments = self.rules.assign(model, compare=self._may_come_from_mmengine)
         cls, own_table = self.spec.without_zero().cls, ""
         if isinstance(cls, type) and issubclass(cls, FusedOptimizer):
-            own_table = cls._see_model(model, {each.parameter: each.settings for each in assignments})
+            settings: dict[torch.Tensor, Any] = {each.parameter: each.settings for each in assignments}
+            own_table = cls._see_model(model, settings, functools.partial(self._grouped, assignments))
+        note_ddps(model if within is None else within)
         optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
         if lists_frozen:  # otherwise the trainer has fixed which weights train
             frozen = [e for e in assignments if not e.parameter.requires_grad or freezing.is_asked_for(e)]
-            ddp.watch(model if within is None else within, [each.parameter for each in frozen])
+            ddp.watch([each.parameter for each in frozen])
         if self._freezes and freezing.freeze_as_asked(assignments):
             ddp.update_now()
 
         unread = self._unread_fields(assignments)
         warn_of_unread(unread, self.spec.without_zero().name)
         return optimizer, f"{describe(assignments, unread)}\n\n{own_table}".rstrip()
+
+    def _grouped(self, assignments: list[ParamSettings]) -> list[list[torch.Tensor]]:
+        """Fix which weights share a group, by their settings as they are now."""
+        groups: dict[str, list[torch.Tensor]] = defaultdict(list)
+        for each in assignments:
+            groups[each.key if self.merges_groups else each.name].append(each.parameter)
+        return list(groups.values())
 
     def _build(self, assignments: list[ParamSettings], lists_frozen: bool, in_runner: bool) -> Optimizer:
         keep_frozen = self.rules.options.keep_frozen or (lists_frozen and not self.merges_groups)

@@ -15,7 +15,8 @@ import torch
 from mmopt_plugin.check import agreement, speed, timing
 from mmopt_plugin.optimizers import OPTIMIZERS
 
-_MAIN_CLASSES = ("CAMEWrapper", "CAME8BitWrapper", "CautiousCAME", "AdamW", "AdamW8bit", "Lion")
+_MUON = "CautiousMuon"
+_MAIN_CLASSES = ("CAMEWrapper", "CAME8BitWrapper", "CautiousCAME", _MUON, "AdamW", "AdamW8bit", "Lion")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _COLUMNS = ("optimizer", "weights", "back end", "against the reference", "why this back end")
 # Triton's distribution has another name in some builds of torch.
@@ -97,9 +98,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _time(out: _Report, names: Sequence[str], device: str, deadline: float) -> None:
     try:
-        shapes = speed.shapes_for(device)
-        title = f"Speed on {sum(map(math.prod, shapes)) / 1e6:.1f} M fp32 parameters in transformer blocks"
-        out.table(title, speed.COLUMNS, speed.rows(names, shapes, device, deadline))
+        if _MUON in names:  # it is no pass over memory, so it has other weights and its own peers
+            shapes = speed.muon_shapes(device)
+            title = f"Muon's speed on the matrices of one block of width {min(shapes[0])}"
+            out.table(title, speed.MUON_COLUMNS, speed.muon_rows(shapes, device))
+        if others := [name for name in names if name != _MUON]:
+            shapes = speed.shapes_for(device)
+            title = (
+                f"Speed on {sum(map(math.prod, shapes)) / 1e6:.1f} M fp32 parameters in transformer blocks"
+            )
+            out.table(title, speed.COLUMNS, speed.rows(others, shapes, device, deadline))
     except Exception as error:  # such as a card that another program has filled; the verdict must still come
         out.say(f"\nThe timing stopped early. {type(error).__name__}: {error}")
 

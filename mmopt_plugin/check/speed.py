@@ -10,14 +10,18 @@ from typing import Any
 
 import torch
 
+from mmopt_plugin.backends.newton_schulz import product_dtype
 from mmopt_plugin.check import timing
 from mmopt_plugin.optimizers import OPTIMIZERS, report
+from mmopt_plugin.optimizers.muon import CautiousMuon
 
 COLUMNS = ("optimizer", "back end", "step, ms", "step / fused AdamW's", "state, B per parameter")
+MUON_COLUMNS = ("optimizer", "step, ms", "step / fused AdamW's")
 _WIDTH = 1152  # PixArt-XL/2's and Sana-0.6B's
 # Weights, gradients and two optimizers' state take 24 B. The rest is for temporaries and other programs.
 _BYTES_PER_PARAMETER = 48
-_REPEATS = 7
+_REPEATS, _MUON_REPEATS = 7, 3
+_CPU_MUON_BYTES = 10**8
 
 
 def shapes_within(free_bytes: float, most_blocks: int) -> list[tuple[int, ...]]:
@@ -37,6 +41,29 @@ def shapes_for(device: str) -> list[tuple[int, ...]]:
         return shapes_within(math.inf, most_blocks=2)
     torch.cuda.empty_cache()
     return shapes_within(torch.cuda.mem_get_info()[0], most_blocks=12)
+
+
+def muon_rows(shapes: Sequence[tuple[int, ...]], device: str) -> Iterator[tuple[str, ...]]:
+    """Time Muon on the matrices of one block, with our iteration and with torch's."""
+    params = timing.make_weights(shapes, torch.float32, device)
+    optimizers: dict[str, Any] = {
+        "torch's fused AdamW": torch.optim.AdamW(params, lr=1e-6, fused=True),
+        "CautiousMuon": CautiousMuon([dict(params=params, use_muon=True)], lr=1e-6),
+        "with ns_steps=5": CautiousMuon([dict(params=params, use_muon=True)], lr=1e-6, ns_steps=5),
+    }
+    # It takes bf16, which would be minutes on a device without instructions for it.
+    if hasattr(torch.optim, "Muon") and product_dtype(torch.device(device)) != torch.float32:
+        optimizers["torch's Muon"] = torch.optim.Muon(params, lr=1e-6)
+    times = timing.interleave({name: each.step for name, each in optimizers.items()}, _MUON_REPEATS, device)
+    for name, own in list(times.items())[1:]:
+        ratio = timing.median_ratio(own, times["torch's fused AdamW"])
+        yield name, f"{1e3 * statistics.median(own):.1f}", f"{ratio:.1f}"
+
+
+def muon_shapes(device: str) -> list[tuple[int, ...]]:
+    """Return the matrices of one block: on a CPU a narrow one, since a whole one takes seconds a step."""
+    room = _CPU_MUON_BYTES if device == "cpu" else torch.cuda.mem_get_info()[0]
+    return [shape for shape in shapes_within(room, most_blocks=1) if len(shape) > 1]
 
 
 def rows(

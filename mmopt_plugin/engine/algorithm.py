@@ -20,6 +20,9 @@ from mmopt_plugin.values import validation
 Group = Mapping[str, Any]
 State = Mapping[str, Any]
 
+# In a group, in place of `param_roles`: roles that checkpoints leave out, and each build works out again.
+INFERRED_ROLES = "inferred_roles"
+
 # These say how a process stores and computes, not where its run stands.
 STORAGE_CHECKS: dict[str, validation.Check] = {
     "backend": validation.one_of(*BACKENDS),
@@ -51,6 +54,7 @@ class Algorithm:
         probe_settings: for the kernels' check at first use, where a user's might be ill-conditioned.
         is_quantised: tells whether a group has asked for quantised state.
         modes: settings that come from the constructor on loading, and are in a group only while they are on.
+        unsaved: other settings that come from the constructor, since released checkpoints have no such key.
         packing: what its 8-bit codes hold in place of the plain state.
         resume: completes loaded state that depends on the weight, which may be loaded after it.
     """
@@ -66,6 +70,7 @@ class Algorithm:
     probe_settings: Group = field(default_factory=dict)
     is_quantised: Callable[[Group], bool] = lambda group: False
     modes: tuple[str, ...] = ()
+    unsaved: tuple[str, ...] = ()
     packing: Packing = field(default_factory=Packing)
     resume: Callable[[Tensor, State], State] = lambda param, state: state
 
@@ -81,7 +86,7 @@ class Algorithm:
     @cached_property
     def unsaved_keys(self) -> tuple[str, ...]:
         """The group keys that checkpoints leave out, so that a distributed one fits any mode and class."""
-        return (*self.modes, "optim_bits") if self.modes else ()
+        return (*self.modes, *self.unsaved, "optim_bits") if self.modes else self.unsaved
 
     def uses_modes(self, groups: Sequence[Group]) -> bool:
         """Tell whether any mode is on in any of an optimizer's groups."""
@@ -109,7 +114,7 @@ def with_bitsandbytes_overrides(param: Tensor, group: Group, state: State, role:
 
 def role_of(group: Group, position: int) -> Any:
     """Return a weight's item of ``param_roles``, unless there are none or the group has changed since."""
-    roles = group.get("param_roles", ())
+    roles = group.get("param_roles") or group.get(INFERRED_ROLES, ())
     return roles[position] if len(roles) == len(group["params"]) else None
 
 

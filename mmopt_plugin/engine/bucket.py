@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import is_, itemgetter
 from typing import Any
@@ -18,8 +18,9 @@ from mmopt_plugin.backends.param_info import Batch, Inputs, ParamInfo
 from mmopt_plugin.engine.algorithm import Algorithm, State
 from mmopt_plugin.engine.fingerprint import Fingerprint
 from mmopt_plugin.engine.history import outside_inference_mode
+from mmopt_plugin.engine.replicas import Sharing
 from mmopt_plugin.engine.settings import Settings
-from mmopt_plugin.engine.whole_matrices import Matrices, Round, split_into_rounds
+from mmopt_plugin.engine.whole_matrices import Matrices, Round, ShardedRound, split_into_rounds
 from mmopt_plugin.state import sharding
 
 _STEP = itemgetter("step")
@@ -60,7 +61,7 @@ class Bucket:
         self._fingerprint = Fingerprint.join([info.fingerprint for info in infos])
         self._checked_settings: list[Settings] = []
         self._tabled_settings: list[Settings] = []
-        self._runners: list[_PassRunner] | None = None
+        self._runners: dict[Any, list[_PassRunner]] = {}  # by the processes that share the work
 
     def check(
         self, grads: Sequence[Any], settings: list[Settings], states: Mapping[Tensor, State]
@@ -78,36 +79,51 @@ class Bucket:
             return None
         return (addresses, steps) if found == self._fingerprint and set(map(type, steps)) == {int} else None
 
-    def step(self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[Any]) -> None:
-        if (runners := self._runners) is None:
+    def step(
+        self,
+        addresses: list[int],
+        steps: list[int],
+        settings: list[Settings],
+        lrs: list[Any],
+        sharing: Sharing | None = None,
+    ) -> None:
+        if (runners := self._runners.get(sharing)) is None:
             with outside_inference_mode():
-                runners = self._runners = self._make_runners(type(settings[0].hyperparameters))
+                runners = self._runners[sharing] = self._make_runners(
+                    type(settings[0].hyperparameters), sharing
+                )
         steps = [step + 1 for step in steps]
         for state, step in zip(self._states, steps, strict=True):
             state["step"] = step
         inputs = self._inputs(addresses, steps, settings, lrs)
-        for each in runners:
-            each.run(inputs)
+        unfinished = None
+        for each in runners:  # a round's results travel while the next runner works
+            earlier, unfinished = unfinished, each.start(inputs)
+            if earlier:
+                earlier()
+        if unfinished:
+            unfinished()
         shards = list(map(sharding.local, self._params)) if any(each.shards for each in runners) else []
         _increment_versions(self._params + shards)
 
-    def _make_runners(self, hyperparameters: Any) -> list[_PassRunner]:
+    def _make_runners(self, hyperparameters: Any, sharing: Sharing | None) -> list[_PassRunner]:
         """Give each round of matrices a runner, as their work tensors take turns, and all others one."""
-        plain, with_function = {}, defaultdict(list)
+        plain, with_function, runners = {}, defaultdict(list), []
         for row, info in enumerate(self.infos):
             if info.batch_key and info.rule.matrix_function:
-                key = info.weight.device, info.param.dtype, info.shard.mesh, info.shard.placements
+                group = sharing.group if sharing and info.param in sharing.weights else info.shard.group
+                key = info.weight.device, group, info.param.dtype, info.shard.mesh, info.shard.placements
                 with_function[key].append(row)
             elif info.batch_key:
                 plain[row] = info
-        runners = [_PassRunner(plain, hyperparameters)] if plain else []
-        for (device, *_), rows in with_function.items():
+        for (device, group, *_), rows in with_function.items():
             infos = [self.infos[row] for row in rows]
             weights = [Matrices.of(info.shard.shape, info.rule) for info in infos]
-            ranks = group.size() if (group := infos[0].shard.group) else 1
-            for places in split_into_rounds(weights, ranks, device):
-                runners.append(_PassRunner({rows[place]: infos[place] for place in places}, hyperparameters))
-        return runners
+            for places in split_into_rounds(weights, group.size() if group else 1, device):
+                members = {rows[place]: infos[place] for place in places}
+                round_ = (ShardedRound if infos[0].shard.group else Round)(list(members.values()), group)
+                runners.append(_PassRunner(members, hyperparameters, round_))
+        return [*runners, _PassRunner(plain, hyperparameters)] if plain else runners
 
     def _inputs(
         self, addresses: list[int], steps: list[int], settings: list[Settings], lrs: list[float | Tensor]
@@ -133,7 +149,9 @@ class Bucket:
 class _PassRunner:
     """Takes weights through their passes side by side. ``members`` has them by their row in the bucket."""
 
-    def __init__(self, members: dict[int, ParamInfo], hyperparameters: Any) -> None:
+    def __init__(
+        self, members: dict[int, ParamInfo], hyperparameters: Any, round_: Round | None = None
+    ) -> None:
         rows: dict[Any, list[int]] = defaultdict(list)
         shards: dict[Any, list[ParamInfo]] = defaultdict(list)  # those whose sums travel in one message
         for row, info in members.items():
@@ -142,7 +160,7 @@ class _PassRunner:
                 shards[key.device, info.sums[0].dtype, info.shard.mesh, info.shard.placements].append(info)
         self.shards, self._rows = list(shards.values()), list(members)
         self._passes = 1 + max(key.reductions for key in rows)
-        self._round = Round(list(members.values())) if info.rule.matrix_function else None
+        self._round = round_
         self._batches: list[tuple[Batch, np.ndarray]] = []
         # The reference goes last, so that a GPU runs the fused kernels while the host issues its operations.
         for key in sorted(rows, key=lambda key: key.backend == "reference"):
@@ -150,10 +168,12 @@ class _PassRunner:
             batch = choice.load(key.backend).Batch(key.variant, hyperparameters, table)
             self._batches.append((batch, np.array(rows[key])))
 
-    def run(self, inputs: Inputs) -> None:
+    def start(self, inputs: Inputs) -> Callable[[], None] | None:
+        """Step the weights. If their results are still travelling, return the function that does the rest."""
+        work: dict[int, Tensor] = {}
         if self._round:
             buffer, tensors = self._round.allocate()
-            work = dict(zip(self._rows, tensors, strict=True))
+            work.update(zip(self._rows, tensors, strict=True))
         for batch, rows in self._batches:
             own = inputs.take(rows) if len(rows) < len(inputs.steps) or self._round else inputs
             batch.begin(own._replace(work=[work[row] for row in rows]) if self._round else own)
@@ -161,15 +181,28 @@ class _PassRunner:
             for batch, _ in self._batches:
                 for index in range(self._passes):
                     batch.run(index)
-            return
-        for index in range(self._passes):
-            for batch, _ in self._batches:
-                batch.run(index)
-            for infos in self.shards:
-                if sums := [info.sums[index] for info in infos if index < len(info.sums)]:
-                    sharding.all_reduce(sums, infos[0].shard, reach_replicas=index == 0)
-            if self._round and index == 0:
-                self._round.run(buffer)
+            return None
+        self._run_pass(0)
+        transfers = self._round.start(buffer) if self._round else []
+
+        def finish() -> None:
+            for transfer in transfers:
+                transfer.wait()
+            for index in range(1, self._passes):
+                self._run_pass(index)
+            work.clear()  # the kernels know the buffer only by its address, so it had to be held until now
+
+        if transfers:
+            return finish
+        finish()
+        return None
+
+    def _run_pass(self, index: int) -> None:
+        for batch, _ in self._batches:
+            batch.run(index)
+        for infos in self.shards:
+            if sums := [info.sums[index] for info in infos if index < len(info.sums)]:
+                sharding.all_reduce(sums, infos[0].shard, reach_replicas=index == 0)
 
 
 def _increment_versions(tensors: list[Tensor]) -> None:

@@ -25,6 +25,7 @@ from mmopt_plugin.engine.bucket import Bucket, assign_backend
 from mmopt_plugin.engine.first_use import kernel_failure
 from mmopt_plugin.engine.flattening import Flattening
 from mmopt_plugin.engine.history import History, outside_inference_mode
+from mmopt_plugin.engine.replicas import Replicas
 from mmopt_plugin.engine.settings import Settings, SettingsReader
 from mmopt_plugin.engine.signals import HeldSignals
 from mmopt_plugin.state.rounding import parameter_key
@@ -67,8 +68,8 @@ class Engine:
         """Return what is known of a weight, or None before its first step."""
         return self._infos.get(id(param))
 
-    def step(self, groups: Sequence[Group], states: States) -> None:
-        """Step every parameter that has a gradient."""
+    def step(self, groups: Sequence[Group], states: States, replicas: Replicas | None = None) -> None:
+        """Step every parameter that has a gradient. ``replicas`` may share the work on whole matrices."""
         self._refuse_graph_capture()
         with self._lock, HeldSignals(), torch.no_grad():
             self.history.record_step(self._name)
@@ -82,7 +83,8 @@ class Engine:
             if params:
                 settings, lrs = self._reader.read_all(groups)
                 settings, lrs = [settings[n] for n in numbers], [lrs[n] for n in numbers]
-                self._step(params, list(map(self._infos.get, ids)), grads, settings, lrs, groups, states)
+                infos = list(map(self._infos.get, ids))
+                self._step(params, infos, grads, settings, lrs, groups, states, replicas)
                 self.history.record_step(self._name)
 
     def step_some(self, params: list[Tensor], groups: Sequence[Group], states: States) -> None:
@@ -162,6 +164,7 @@ class Engine:
         lrs: list[Any],
         groups: Sequence[Group],
         states: States,
+        replicas: Replicas | None = None,
     ) -> None:
         bucket = self._buckets.get(infos[0])
         if bucket is None or bucket.infos != infos:
@@ -171,7 +174,7 @@ class Engine:
             inputs = bucket.check(grads, settings, states)
             assert inputs is not None
         self._buckets[bucket.infos[0]] = bucket
-        bucket.step(*inputs, settings, lrs)
+        bucket.step(*inputs, settings, lrs, replicas.meet(bucket.infos) if replicas else None)
         self.history.stepped.update(bucket.indices)
 
     def _current_infos(

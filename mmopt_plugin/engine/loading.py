@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from mmopt_plugin import log
-from mmopt_plugin.engine.algorithm import STORAGE_CHECKS, Algorithm, Group, State, describe_parameter
+from mmopt_plugin.engine.algorithm import (
+    INFERRED_ROLES,
+    STORAGE_CHECKS,
+    Algorithm,
+    Group,
+    State,
+    describe_parameter,
+)
 from mmopt_plugin.engine.conversion import Conversion, unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.state import foreign
@@ -21,7 +28,7 @@ from mmopt_plugin.state.storage import convert_state
 from mmopt_plugin.values.validation import checked, count, size
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
-_OF_THESE_WEIGHTS = ("param_names", "param_roles")  # lists with an item for each of the optimizer's weights
+_OF_THESE_WEIGHTS = ("param_names", INFERRED_ROLES)  # lists with an item for each of the optimizer's weights
 
 
 def read(
@@ -46,6 +53,8 @@ def read(
         merged.append(
             _merged_group(algorithm, group, respell(_settings(algorithm, conversion, old, state_keys)))
         )
+        if INFERRED_ROLES not in old:  # that run had none, and goes on as it began
+            merged[-1].pop(INFERRED_ROLES, None)
         for position, (param, state) in enumerate(zip(group["params"], old_states, strict=True)):
             name = describe_parameter(group, position, index + position)
             try:
@@ -125,6 +134,8 @@ def _settings(
 
 def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[str, Any]:
     merged = {**group, **settings, **{key: group[key] for key in _OF_THESE_WEIGHTS if key in group}}
+    if "param_roles" in group and len(merged["param_roles"]) != len(group["params"]):
+        merged["param_roles"] = group["param_roles"]
     if isinstance(merged.get("betas"), (list, tuple)):
         merged["betas"] = tuple(map(foreign.plain_number, merged["betas"]))
     # A schedule may end a rounding error below zero, and that must not cost the run.

@@ -12,7 +12,7 @@ from mmopt_plugin.engine.algorithm import Group
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap. DDP's "module" is
 # left out, since a model may have a child of that name.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_PER_PARAMETER = ("params", "param_names")
+_PER_PARAMETER = ("params", "param_names", "param_roles")
 
 
 def matched_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> list[Group]:

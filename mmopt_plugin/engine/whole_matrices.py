@@ -1,17 +1,18 @@
 """Runs a rule's matrix function between its first two passes, in rounds, and on each matrix once.
 
 The first pass writes each weight's update into its *work* tensor. The function replaces that by its result,
-which the other passes read. Under FSDP2 a work tensor holds only a shard, so the shards travel to one rank
-and back.
+which the other passes read. On several processes, each weight has one *owner*, which applies the function.
+Under DDP it sends the result to the others. Under FSDP2 a work tensor holds only a shard, so the shards
+travel to the owner and back.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,26 +29,24 @@ _LEAST_ROUND, _LEAST_CPU_ROUND = 1 << 23, 1 << 18
 
 
 class Matrices(NamedTuple):
-    """Equal matrices, such as those that one weight is cut into, and the function to apply to them."""
+    """The matrices that one weight is cut into, and the function to apply to them."""
 
-    rows: int
+    heights: tuple[int, ...]
     columns: int
     function: MatrixFunction
-    count: int  # type: ignore[assignment]
 
     @classmethod
     def of(cls, shape: Shape, rule: Rule) -> Matrices:
         assert rule.matrix_function is not None
-        count = rule.matrix_count
-        return cls(shape[0] // count, math.prod(shape[1:]), rule.matrix_function, count)
+        return cls(rule.matrix_rows, math.prod(shape[rule.row_dims :]), rule.matrix_function)
 
     @property
     def numel(self) -> int:
-        return self.count * self.rows * self.columns
+        return sum(self.heights) * self.columns
 
-    @property
-    def operations(self) -> int:
-        return self.count * self.function.operations(self.rows, self.columns)
+    def operations(self, device: torch.device) -> int:
+        counts = Counter(self.heights).items()
+        return sum(count * self.function.operations(rows, self.columns, device) for rows, count in counts)
 
 
 def split_into_rounds(weights: Sequence[Matrices], ranks: int, device: torch.device) -> list[list[int]]:
@@ -56,7 +55,7 @@ def split_into_rounds(weights: Sequence[Matrices], ranks: int, device: torch.dev
     least = _LEAST_CPU_ROUND if device.type == "cpu" and ranks == 1 else _LEAST_ROUND
     budget, filled = max(ranks * max(least, *sizes), sum(sizes) // _ROUNDS), math.inf
     rounds: list[list[int]] = []
-    for place in sorted(range(len(weights)), key=weights.__getitem__):  # equal shapes side by side
+    for place in _by_shape(weights, range(len(weights))):
         if filled + sizes[place] > budget:
             rounds.append([])
             filled = 0
@@ -65,110 +64,142 @@ def split_into_rounds(weights: Sequence[Matrices], ranks: int, device: torch.dev
     return rounds
 
 
-def owners_of(weights: Sequence[Matrices], ranks: int) -> list[int]:
-    """Give each weight to a rank: the costliest first, to whichever has least to do so far."""
-    loads, owners = [0] * ranks, [0] * len(weights)
-    for place in sorted(range(len(weights)), key=lambda place: -weights[place].operations):
-        owners[place] = loads.index(min(loads))
-        loads[owners[place]] += weights[place].operations
-    return owners
+def _by_shape(weights: Sequence[Matrices], places: Iterable[int]) -> list[int]:
+    """Sort places so that equal matrices come side by side, however many of them a weight has."""
+    return sorted(places, key=lambda place: (weights[place].heights[0], *weights[place][1:]))
 
 
-def peak_elements(weights: Sequence[Matrices], ranks: int, device: torch.device) -> int:
-    """Count the most elements of work tensors that any rank holds at once for these weights."""
-    peak = 0
+def share_out(weights: Sequence[Matrices], ranks: int, device: torch.device) -> list[list[int]]:
+    """List the places that each rank owns. The costliest weight goes first, to whichever has least to do."""
+    costs, loads = [weight.operations(device) for weight in weights], [0] * ranks
+    owned: list[list[int]] = [[] for _ in loads]
+    for place in sorted(range(len(weights)), key=lambda place: -costs[place]):
+        owned[owner := loads.index(min(loads))].append(place)
+        loads[owner] += costs[place]
+    return [_by_shape(weights, places) for places in owned]
+
+
+def _plan(weights: Sequence[Matrices], ranks: int, device: torch.device) -> Iterator[list[list[Matrices]]]:
+    """Yield each round, as the weights of each owner."""
     for places in split_into_rounds(weights, ranks, device):
         members = [weights[place] for place in places]
-        owners = owners_of(members, ranks)
-        shards = sum(weight.numel for weight in members) // ranks if ranks > 1 else 0
-        for rank in set(owners):
-            stacks = _Stacks([weight for weight, owner in zip(members, owners, strict=True) if owner == rank])
-            peak = max(peak, shards + stacks.size * min(ranks, 2) + stacks.temporaries)
+        yield [[members[place] for place in owned] for owned in share_out(members, ranks, device)]
+
+
+def operations_per_rank(weights: Sequence[Matrices], ranks: int, device: torch.device) -> int:
+    """Count the operations that a step waits for: in each round, those of the busiest owner."""
+    plan = _plan(weights, ranks, device)
+    return sum(max(sum(each.operations(device) for each in owned) for owned in owners) for owners in plan)
+
+
+def peak_elements(weights: Sequence[Matrices], ranks: int, device: torch.device, *, is_sharded: bool) -> int:
+    """Count the most elements of work tensors that any rank holds at once for these weights."""
+    peak = in_flight = 0
+    for owners in _plan(weights, ranks, device):
+        size = sum(weight.numel for owned in owners for weight in owned)
+        for stacks in map(_Stacks, filter(None, owners)):
+            held = size // ranks + 2 * stacks.size if is_sharded and ranks > 1 else size + in_flight
+            peak = max(peak, held + stacks.temporaries)
+        in_flight = size * (ranks > 1)
     return peak
 
 
 class _Stacks:
-    """Whole weights in one buffer, where equal matrices lie side by side and so share their products."""
+    """Whole weights in one buffer, in the order given. Equal matrices in a row share their products."""
 
     def __init__(self, weights: Sequence[Matrices]) -> None:
-        alike = defaultdict(list)
-        for place, weight in enumerate(weights):
-            alike[weight[:3]].append(place)
-        self.spans, self.size = [slice(0)] * len(weights), 0
-        self._stacks: list[tuple[slice, Matrices]] = []
-        for key, places in alike.items():
-            start = self.size = padded(self.size)  # the kernels count on aligned addresses
-            for place in places:
-                self.spans[place] = slice(self.size, self.size + weights[place].numel)
-                self.size += weights[place].numel
-            stack = Matrices(*key, sum(weights[place].count for place in places))
-            self._stacks.append((slice(start, self.size), stack))
+        self.spans: list[slice] = []
+        self.size = 0
+        self._stacks: list[list[Any]] = []  # each one's start and count, and its rows, columns and function
+        for heights, columns, function in weights:
+            if not self._is_last(heights[0], columns, function):
+                self.size = padded(self.size)  # the kernels count on aligned addresses
+            start = self.size
+            for rows in heights:
+                if not self._is_last(rows, columns, function):
+                    self._stacks.append([self.size, 0, rows, columns, function])
+                self._stacks[-1][1] += 1
+                self.size += rows * columns
+            self.spans.append(slice(start, self.size))
+
+    def _is_last(self, *kind: Any) -> bool:
+        return bool(self._stacks) and self._stacks[-1][2:] == list(kind)
 
     @property
     def temporaries(self) -> int:
-        return max(
-            each.count * each.function.temporaries(each.rows, each.columns) for _, each in self._stacks
-        )
+        return max(count * function.temporaries(*shape) for _, count, *shape, function in self._stacks)
 
     def apply_(self, buffer: Tensor) -> None:
-        for span, (rows, columns, function, count) in self._stacks:
-            function.apply_(buffer[span].view(count, rows, columns))
+        for start, count, rows, columns, function in self._stacks:
+            function.apply_(buffer[start : start + count * rows * columns].view(count, rows, columns))
 
 
 class Round:
-    """Applies the matrix functions of one round's weights, which have the same device, dtype and sharding."""
+    """Applies the matrix functions of weights that have one device and dtype, and are whole on each rank.
 
-    def __init__(self, infos: Sequence[ParamInfo]) -> None:
+    The ranks of ``group`` hold equal copies, and share the work. Without one, this process does it all.
+    """
+
+    def __init__(self, infos: Sequence[ParamInfo], group: Any) -> None:
         weights = [Matrices.of(info.shard.shape, info.rule) for info in infos]
-        first, self._group = infos[0], infos[0].shard.group
-        self._device = first.weight.device
-        self._dtype = weights[0].function.work_dtype(first.param.dtype, self._device)
-        if self._group is None:
-            self._stacks = _Stacks(weights)
-            self._spans, self._size = self._stacks.spans, self._stacks.size
-            return
-
-        self._mesh_device = first.shard.mesh.device_type  # another than the weights', if they are offloaded
-        ranks, own_rank = range(self._group.size()), self._group.rank()
-        owners = owners_of(weights, len(ranks))
-        owned = [[place for place, owner in enumerate(owners) if owner == rank] for rank in ranks]
-        self._stacks = _Stacks([weights[place] for place in owned[own_rank]])
-
-        # This rank's work tensors, in the order of their owners, are what it sends.
-        sizes = [[math.prod(infos[place].shard.local_shape) for place in places] for places in owned]
-        spans, self._sent = _laid_out(sizes)
+        self._group, self._device = group, infos[0].weight.device
+        self._rank: int = group.rank() if group else 0
+        self._dtype = weights[0].function.work_dtype(infos[0].param.dtype, self._device)
+        owned = share_out(weights, group.size() if group else 1, self._device)
+        self._stacks = [_Stacks([weights[place] for place in places]) for places in owned]
+        spans, self._sizes = self._lay_out(infos, owned)
         self._spans = [span for _, span in sorted(zip(itertools.chain(*owned), spans, strict=True))]
-        self._size = sum(self._sent)
 
-        # What it receives is each rank's rows of its own weights.
-        self._places = [
-            [
-                _rows_of(span, infos[place].shard.shape, rank, len(ranks))
-                for place, span in zip(owned[own_rank], self._stacks.spans, strict=True)
-            ]
-            for rank in ranks
-        ]
-        self._pieces, self._received = _laid_out([[s.stop - s.start for s in each] for each in self._places])
+    def _lay_out(self, infos: Sequence[ParamInfo], owned: list[list[int]]) -> tuple[list[slice], list[int]]:
+        """Return the work tensors' spans in the order of their owners, and the size of each owner's part."""
+        sizes = [padded(stacks.size) for stacks in self._stacks]
+        starts = zip(itertools.accumulate(sizes, initial=0), self._stacks, strict=False)
+        return [slice(at + s.start, at + s.stop) for at, stacks in starts for s in stacks.spans], sizes
 
     def allocate(self) -> tuple[Tensor, list[Tensor]]:
         """Allocate one buffer, and return it with each weight's flat work tensor in it."""
-        buffer = torch.empty(self._size, dtype=self._dtype, device=self._device)
+        buffer = torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
         return buffer, [buffer[span] for span in self._spans]
 
-    def run(self, buffer: Tensor) -> None:
-        if self._group is None:
-            self._stacks.apply_(buffer)
-            return
-        sent = buffer.to(self._mesh_device)
-        received, whole = sent.new_empty(sum(self._received)), sent.new_empty(self._stacks.size)
-        dist.all_to_all_single(received, sent, self._received, self._sent, group=self._group)
+    def start(self, buffer: Tensor) -> list[Any]:
+        """Apply the functions, and return the transfers to wait for before the buffer is read."""
+        parts = buffer.split(self._sizes)
+        self._stacks[self._rank].apply_(parts[self._rank])
+        return [
+            dist.broadcast(part, dist.get_global_rank(self._group, owner), self._group, async_op=True)
+            for owner, part in enumerate(parts)
+            if self._group and len(part)
+        ]
+
+
+class ShardedRound(Round):
+    """A round of weights whose rows are spread over the ranks of ``group``."""
+
+    def _lay_out(self, infos: Sequence[ParamInfo], owned: list[list[int]]) -> tuple[list[slice], list[int]]:
+        self._mesh_device = infos[
+            0
+        ].shard.mesh.device_type  # another than the weights', if they are offloaded
+        # What this rank receives is each rank's rows of its own weights.
+        own = list(zip(owned[self._rank], self._stacks[self._rank].spans, strict=True))
+        self._places = [
+            [_rows_of(span, infos[place].shard.shape, rank, len(owned)) for place, span in own]
+            for rank in range(len(owned))
+        ]
+        self._pieces, self._received = _laid_out([[s.stop - s.start for s in each] for each in self._places])
+        return _laid_out([[math.prod(infos[place].shard.local_shape) for place in each] for each in owned])
+
+    def start(self, buffer: Tensor) -> list[Any]:
+        sent, stacks = buffer.to(self._mesh_device), self._stacks[self._rank]
+        received, whole = sent.new_empty(sum(self._received)), sent.new_empty(stacks.size)
+        dist.all_to_all_single(received, sent, self._received, self._sizes, group=self._group)
         if pieces := [received[piece] for piece in self._pieces]:  # a rank may own nothing
             places = [whole[place] for place in itertools.chain(*self._places)]
             torch._foreach_copy_(places, pieces)
-            self._stacks.apply_(whole)
+            stacks.apply_(whole)
             torch._foreach_copy_(pieces, places)
-        dist.all_to_all_single(sent, received, self._sent, self._received, group=self._group)
+        dist.all_to_all_single(sent, received, self._sizes, self._received, group=self._group)
         buffer.copy_(sent)
+        return []
 
 
 def _rows_of(span: slice, shape: Shape, rank: int, ranks: int) -> slice:

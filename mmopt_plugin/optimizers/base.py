@@ -19,6 +19,7 @@ from mmopt_plugin.engine.engine import Engine
 from mmopt_plugin.engine.flattening import Flattening, OnFlatWeights
 from mmopt_plugin.engine.history import History, outside_inference_mode
 from mmopt_plugin.engine.in_backward import BackwardHooks, loss_scaler_refusal
+from mmopt_plugin.engine.replicas import Replicas
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.state.spec import FORMAT_VERSION
 from mmopt_plugin.values import validation
@@ -45,6 +46,7 @@ class FusedOptimizer(Optimizer):
     _algorithm: ClassVar[Algorithm]
     _engine: Engine
     _backward_hooks: BackwardHooks | None = None
+    _replicas: Replicas | None = None
     _conversion: ClassVar[Conversion] = Conversion()
     _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"
     _size_advice: ClassVar[str] = ""  # which of its own settings make the state large
@@ -69,10 +71,15 @@ class FusedOptimizer(Optimizer):
         self._after_adding_groups()
 
     @classmethod
-    def _see_model(cls, model: torch.nn.Module, settings: Mapping[Tensor, dict[str, Any]]) -> str:
+    def _see_model(
+        cls,
+        model: torch.nn.Module,
+        settings: Mapping[Tensor, dict[str, Any]],
+        form_groups: Callable[[], list[list[Tensor]]],
+    ) -> str:
         """Add to each weight's settings what only the model can tell, and return a text for the log.
 
-        Our constructors call this before they form the groups.
+        Our constructors call this. ``form_groups`` fixes their groups by the settings so far.
         """
         return ""
 
@@ -115,7 +122,7 @@ class FusedOptimizer(Optimizer):
                 del self.found_inf
                 raise loss_scaler_refusal()
             self._backward_hooks.end_iteration()
-        self._engine.step(self.param_groups, self.state)
+        self._engine.step(self.param_groups, self.state, self._replicas)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from mmopt_plugin.backends import choice
 from mmopt_plugin.engine.algorithm import nbytes, trained_rules
-from mmopt_plugin.engine.whole_matrices import Matrices, peak_elements
+from mmopt_plugin.engine.whole_matrices import Matrices, operations_per_rank, peak_elements
 from mmopt_plugin.optimizers.base import engine_of
 from mmopt_plugin.state.sharding import local
 
@@ -70,18 +70,21 @@ def _matrices(optimizer: Optimizer) -> list[tuple[Tensor, Matrices]]:
     return [(p, Matrices.of(tuple(p.shape), rule)) for p, _, rule in rules if rule.matrix_function]
 
 
-def newton_schulz_operations(optimizer: Optimizer) -> int:
-    """Count the multiplications and additions of Newton-Schulz in one step, over all shards, or 0."""
-    return sum(matrices.operations for _, matrices in _matrices(optimizer))
+def newton_schulz_operations(optimizer: Optimizer, device: torch.device, ranks: int = 1) -> int:
+    """Count the multiplications and additions of a step's Newton-Schulz, on each of so many processes."""
+    weights = [matrices for _, matrices in _matrices(optimizer)]
+    return operations_per_rank(weights, ranks, device) if weights else 0
 
 
-def newton_schulz_bytes(optimizer: Optimizer, device: torch.device, shards: int = 1) -> int:
+def newton_schulz_bytes(
+    optimizer: Optimizer, device: torch.device, ranks: int = 1, *, is_sharded: bool = False
+) -> int:
     """Count the bytes of Newton-Schulz's temporaries on each process, with weights on that device, or 0."""
     if not (found := _matrices(optimizer)):
         return 0
     params, weights = zip(*found, strict=True)
     size = weights[0].function.work_dtype(params[0].dtype, device).itemsize
-    return size * peak_elements(weights, shards, device)
+    return size * peak_elements(weights, ranks, device, is_sharded=is_sharded)
 
 
 @torch.no_grad()

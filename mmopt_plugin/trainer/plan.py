@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 
 import torch
@@ -55,10 +56,10 @@ def describe_plan(
         scaling = f"{lr / optimization.lr_scale:.6g} x {optimization.lr_scale:.6g} from auto_lr({rule})"
     if capacity is None and local_device().type == "cuda":
         capacity = torch.cuda.get_device_properties(local_device()).total_memory
-    shards = world_size if config.use_fsdp else 1
+    ranks = _ranks_that_share(config, world_size)
     sizes, temporaries = (
         task.sizes(transformer),
-        report.newton_schulz_bytes(optimizer, local_device(), shards),
+        report.newton_schulz_bytes(optimizer, local_device(), ranks, is_sharded=config.use_fsdp),
     )
     footprint = Footprint(transformer, sizes, report.state_bytes(optimizer), config, world_size, temporaries)
     return [
@@ -66,9 +67,18 @@ def describe_plan(
         f"{world_size} process(es) x {config.gradient_accumulation_steps} accumulation step(s)",
         f"Learning rate: {lr:.6g} ({scaling}), before the {config.lr_schedule} schedule",
         describe_state(optimizer),
-        *_on_small_batches(footprint, report.newton_schulz_operations(optimizer) / shards),
+        *_on_small_batches(footprint, report.newton_schulz_operations(optimizer, local_device(), ranks)),
         "\n".join(describe_memory(footprint, capacity)),
     ]
+
+
+def _ranks_that_share(config: TrainConfig, world_size: int) -> int:
+    """Count the processes among which Muon shares its iteration. A dry run assumes 8 to a machine."""
+    if config.use_fsdp or config.optimizer.get("share_across_machines"):
+        return world_size
+    if config.optimizer.get("share_work") is False:
+        return 1
+    return min(world_size, int(os.environ.get("LOCAL_WORLD_SIZE", 8)))
 
 
 def _on_small_batches(footprint: Footprint, operations: float) -> Iterator[str]:

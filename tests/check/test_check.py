@@ -158,3 +158,10 @@ def test_a_gpu_is_waited_for_on_both_sides_of_a_step(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: events.append("wait"))
     timing.seconds(lambda: events.append("step"), "cuda")
     assert events == ["wait", "step", "wait"]
+
+
+def test_muon_is_timed_with_both_iterations(capsys, monkeypatch):
+    monkeypatch.setattr(speed, "_CPU_MUON_BYTES", 0)
+    assert main([*LION, "--optimizers", "CautiousMuon"]) == 0
+    text = capsys.readouterr().out
+    assert float(cells(text, "CautiousMuon")[1][0]) > 0 and float(cells(text, "with ns_steps=5")[0][0]) > 0

@@ -144,7 +144,7 @@ def collectives_of_a_step(name, shapes, settings):
 
 def operations_of_muon(sharded=True):
     """With parts that the shards' edges cut through."""
-    shapes = [(22, 40), (40, 22), (8, 6, 2, 2)] * 3
+    shapes = [(22, 40), (40, 22), (8, 6, 2, 2), (2, 6, 20)] * 3  # the last is a stack of two experts
     training, alone = (
         Training("CautiousMuon", mesh, shapes=shapes) for mesh in (mesh_of() if sharded else None, None)
     )

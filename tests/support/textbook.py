@@ -58,25 +58,33 @@ def came(p, grads, lr, betas=(0.9, 0.999, 0.9999), eps=(1e-30, 1e-16), clip_thre
     return p.reshape(shape)
 
 
-def muon(p, grads, lr, weight_decay=0.0, momentum=0.95, nesterov=True, ns_steps=5, cautious=True,
+MUON_STEPS = [
+    (7.377, -19.2213, 12.8168),
+    (3.9819, -3.0229, 0.5873),
+    (3.7815, -2.8146, 0.5436),
+    (2.8251, -1.9382, 0.3849),
+]
+
+
+def muon(p, grads, lr, weight_decay=0.0, momentum=0.95, nesterov=True, ns_steps=None, cautious=True,
          normalize_rows=True, adamw_betas=(0.9, 0.999), adamw_eps=1e-8, split=1):  # fmt: skip
     if p.ndim < 2 or min(len(p), p.size // len(p)) < 4 or (p.ndim > 2 and p.shape[1] == 1):
         return adamw(p, grads, lr, adamw_betas, adamw_eps, weight_decay, cautious)
 
     def orthogonal(x):
-        if x.shape[0] > x.shape[1]:
-            return orthogonal(x.T).T
-        x = x / (np.linalg.norm(x) or 1)
-        for _ in range(ns_steps):
-            a = x @ x.T
-            x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
-        return 0.2 * np.sqrt(x.shape[1]) * x
+        """By what the iteration does to the singular values, and so without any of its products."""
+        left, values, right = np.linalg.svd(x, full_matrices=False)
+        values = values / (np.linalg.norm(values, 2 if ns_steps else 4) or 1)
+        for a, b, c in [(3.4445, -4.775, 2.0315)] * ns_steps if ns_steps else MUON_STEPS:
+            values = a * values + b * values**3 + c * values**5
+        return 0.2 * np.sqrt(max(x.shape)) * (left * values) @ right
 
     m = rows = 0.0
+    cuts = split if isinstance(split, int) else np.cumsum(split)[:-1]
     for g in (g.reshape(len(p), -1) for g in grads):
         m = momentum * m + (1 - momentum) * g
         u = (1 - momentum) * g + momentum * m if nesterov else m
-        d = np.concatenate([orthogonal(part) for part in np.split(u, split)])
+        d = np.concatenate([orthogonal(part) for part in np.split(u, cuts)])
         if normalize_rows:
             rows = 0.95 * rows + 0.05 * (d**2).mean(1, keepdims=True)
             even = d / (np.sqrt(rows) + 1e-10)

@@ -78,7 +78,7 @@ def _decide_rate(t: Tile, h: Any) -> None:
 def _descend(t: Tile, h: Any) -> None:
     if t.outcome[0]:
         return
-    decay_factor, least_product = 1 - h.lr * h.decay, 0.0 if h.cautious else -math.inf
+    decay_factor, least_product = 1 - h.lr * h.muon_decay, 0.0 if h.cautious else -math.inf
     for row in range(t.first_row, t.end_row):
         rate = t.scratch[0] * _row_factor(t, h, row)
         for part in range(t.blocks_per_row):

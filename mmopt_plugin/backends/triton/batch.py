@@ -47,7 +47,7 @@ def runs_on(device: torch.device) -> bool:
 def unsupported(rule: Rule, weight: Tensor) -> str | None:
     """Say why the kernels cannot step this weight, or return None if they can."""
     may_need_rows = table.has_rows(rule) or weight.dim() > 2  # the second for channels_last
-    if may_need_rows and max(len(weight), math.prod(weight.shape[1:])) > _LONGEST_SIDE:
+    if may_need_rows and max(len(weight), math.prod(weight.shape[rule.row_dims :])) > _LONGEST_SIDE:
         return f"the weight has more than {_LONGEST_SIDE:,} rows or columns"
     return None
 
@@ -80,7 +80,7 @@ def chunk_shape(info: ParamInfo) -> ChunkShape:
     codes = [code for code in info.rule.codes if code]
     blocks = [code.block_size for code in codes if isinstance(code, BlockCode)]
     kept_states = len(info.rule.full_state) if codes else 0  # an fp32 state waits beside a coded one
-    return tiling.chunk_for(min([math.prod(info.shard.shape[1:]), *blocks]), kept_states)
+    return tiling.chunk_for(min([math.prod(info.shard.shape[info.rule.row_dims :]), *blocks]), kept_states)
 
 
 def _whole_tile(info: ParamInfo) -> ChunkShape:

@@ -92,7 +92,7 @@ def _advance(t: Tile, context: tl.tuple, c: Chunk, scales: tl.tuple, UNUSED: tl.
     m = ema(load_state(t, t.state_0, c, scales[0]), g, h.one_minus_momentum)
     rates = rate * _row_factors(h, tl.load(t.small_0 + c.rows, c.has_row, other=1.0))
     update = tl.where(d * g > tl.where(h.cautious > 0, 0.0, -INFINITY), d, 0.0)
-    return m, m, load_weight(t, c) * (1 - h.lr * h.decay) - rates[:, None] * update, 0.0
+    return m, m, load_weight(t, c) * (1 - h.lr * h.muon_decay) - rates[:, None] * update, 0.0
 
 
 @triton.jit
