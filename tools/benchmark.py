@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from mmopt_plugin.check import timing
 from mmopt_plugin.optimizers import OPTIMIZERS
-from tools.benchmarks import host, launches, memory, reference, sharding, speed
+from tools.benchmarks import host, launches, memory, muon, reference, sharding, speed
 from tools.benchmarks.common import setting
 from tools.model_shapes import MODELS
 
@@ -26,7 +26,8 @@ TIMED = "set rounds threads"
 COMMANDS = {
     "speed": (speed.against_adamw, WITHOUT_PRODUCTS, f"{TIMED} device models blocks no-peers"),
     "channels-last": (speed.channels_last, [*MAIN, "AdamW8bit"], f"{TIMED} device"),
-    "muon": (speed.against_torchs_muon, None, f"{TIMED} device models blocks"),
+    "muon": (muon.against_other_muons, None, f"{TIMED} device models blocks"),
+    "muon-ddp": (muon.beside_the_model, None, "gpus blocks"),
     "scaling": (speed.scaling, MAIN, TIMED),
     "backward": (host.in_backward, MAIN, f"{TIMED} device blocks max-grad-norm"),
     "tiny": (host.tiny_tensors, MAIN, f"{TIMED} device"),
@@ -47,6 +48,7 @@ OPTIONS: dict[str, dict] = {
     "no-peers": dict(action="store_true", help="leave out other packages' optimizers"),
     "max-grad-norm": dict(type=float, help="clip, in a plain step and in backward"),
     "ranks": dict(type=int, nargs="+", default=[8, 64, 1024]),
+    "gpus": dict(type=int, nargs="+", default=[2, 4, 8], help="that share the iteration"),
     "case": dict(choices=["full", "in-backward", "lora"], default="full"),
     "cfg": dict(default="sana/sana_600m_512px_came.py", help="a Sana recipe"),
     "cfg-options": dict(nargs="+", type=setting, default=[], metavar="KEY=VALUE"),

@@ -10,7 +10,7 @@ from support.processes import ROOT
 
 from mmopt_plugin.check import timing
 from tools import benchmark
-from tools.benchmarks import common, host, reference, speed
+from tools.benchmarks import common, host, muon, reference, speed
 
 
 def table(text):
@@ -41,8 +41,8 @@ def in_a_new_process(*arguments):
         ),
         pytest.param(
             "muon --models lora",
-            dict(ours=6, torch=12, products=4),
-            {"ms": ["6.0"], "over torch's Muon": ["0.50×"], "over the products alone": ["1.50×"]},
+            {"ours": 6, "torch's Muon": 12},
+            {"over torch's Muon": ["", "", "0.50×", "1.00×"]},  # after the two peers that are not installed
             marks=pytest.mark.slow,
         ),
         (
@@ -119,3 +119,11 @@ def test_the_plan_is_held_against_a_measured_peak():
     options = ["--cfg-options", "model.num_layers=1", "image_size=64"]
     command = [sys.executable, ROOT / "tools/benchmark.py", "plan", "--case", "in-backward", *options]
     assert subprocess.check_output(command, text=True, timeout=800).count("times the plan") == 2
+
+
+@pytest.mark.slow
+def test_eight_gpus_bring_muons_44_percent_under_4(monkeypatch, capsys):
+    monkeypatch.setattr(muon, "RECIPES", dict(list(muon.RECIPES.items())[:1]))
+    benchmark.main(["muon-ddp"])
+    (sana,) = table(capsys.readouterr().out)
+    assert sana["torch's iteration"] == "44.1%" and float(sana["shared by 8"][:-1]) <= 4

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import gzip
 import math
 import string
+import struct
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from tools.comparison.entrants import ENTRANTS, Stepper
 from tools.comparison.pretrained import DigitClassification, MaskedWords
 from tools.comparison.runs import Outcome, Run, train
 from tools.comparison.tasks import DigitDiffusion
-from tools.comparison.tuning import best_lr, search_length, search_lr, steps_to_reach
+from tools.comparison.tuning import best_of, search_decay, search_length, search_lr, steps_to_reach
 from tools.comparison.vit import PretrainedViT
 
 pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
@@ -59,6 +61,21 @@ def tiny_vit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vit")
     save_file(weights, folder / "model.safetensors")
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    """Noise in the published format: the pictures zipped, as Debian has them, and the labels unpacked."""
+    folder = tmp_path_factory.mktemp("fashion")
+    for part in ("train", "t10k"):
+        pixels = torch.randint(256, (30, 28, 28), dtype=torch.uint8).numpy().tobytes()
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">4i", 2051, 30, 28, 28) + pixels)
+        )
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2i", 2049, 30) + bytes(range(10)) * 3
+        )
+    return folder
 
 
 def small_net():
@@ -125,10 +142,10 @@ def test_the_vit_computes_as_torchs_own_block(tiny_vit):
     torch.testing.assert_close(PretrainedViT(tiny_vit).blocks(tokens), torch_block()(tokens))
 
 
-def test_held_out_data_is_never_trained_on(tiny_bert, tiny_vit):
+def test_held_out_data_is_never_trained_on(tiny_bert, tiny_vit, pictures):
     for task in (
         DigitDiffusion(),
-        CONTESTS["sana"].task,
+        dataclasses.replace(CONTESTS["sana"].task, folder=pictures),
         MaskedWords(tiny_bert),
         DigitClassification(tiny_vit),
     ):
@@ -137,9 +154,15 @@ def test_held_out_data_is_never_trained_on(tiny_bert, tiny_vit):
         assert not trained & held_out
 
 
-@pytest.mark.parametrize("name", ["sana", "pixart"])
-def test_the_diffusion_models_have_a_million_parameters(name):
-    assert sum(weight.numel() for weight in CONTESTS[name].task.model().parameters()) > 1e6
+def test_missing_pictures_name_the_package_and_the_flag(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"dataset-fashion-mnist.*--fashion-mnist"):
+        dataclasses.replace(CONTESTS["sana"].task, folder=tmp_path).held_out_batch()
+
+
+@pytest.mark.parametrize(("optimum", "tried"), [(0, [0, 0.1]), (0.3, [0, 0.1, 0.3, 0.9])])
+def test_the_decay_grows_for_as_long_as_that_helps(optimum, tried):
+    grid = search_decay(lambda decay: abs(decay - optimum), start=0.1)
+    assert (list(grid), best_of(grid)) == (tried, optimum)
 
 
 def test_a_model_that_has_not_moved_has_forgotten_nothing(tiny_vit):
@@ -153,7 +176,7 @@ def test_a_model_that_has_not_moved_has_forgotten_nothing(tiny_vit):
 @pytest.mark.parametrize("optimum", [1 / 16, 1 / 2, 1, 2, 32])
 def test_the_best_lr_is_never_at_the_edge(optimum):
     grid = search_lr(lambda lr: math.log(lr / optimum) ** 2, start=1.0)
-    assert min(grid) < best_lr(grid) == optimum < max(grid)
+    assert min(grid) < best_of(grid) == optimum < max(grid)
 
 
 def test_a_search_that_finds_no_best_lr_says_so():
@@ -171,7 +194,7 @@ def test_a_search_that_finds_no_best_lr_says_so():
     ],
 )
 def test_the_steps_to_a_loss_lie_between_two_runs(needed, found, lengths):
-    losses = search_length(lambda steps: -math.log(steps), 360, -math.log(needed))
+    losses = search_length(lambda steps: -math.log(steps), 360, [-math.log(needed)])
     assert list(losses) == lengths
     assert steps_to_reach(losses, -math.log(needed)) == pytest.approx(found)
 
@@ -182,30 +205,38 @@ def test_the_better_adamw_is_the_yardstick_and_the_tuning_seed_is_not_reported(b
         def __getitem__(self, run):
             return Outcome(math.log(run.lr / 1e-3) ** 2 + run.seed + (run.entrant != better))
 
-    results = hold(CONTESTS["sana"], Folder(), ["CautiousMuon"])
+    results = hold(CONTESTS["language"], Folder(), ["CautiousMuon"])
     assert list(results) == [better, "CautiousMuon"]
     assert [outcome.loss for outcome in results[better].outcomes] == [1, 2]
 
 
 @pytest.mark.slow
-def test_the_comparison_runs_and_continues_from_its_finished_runs(tmp_path, tiny_bert, monkeypatch):
+def test_the_comparison_runs_and_continues_from_its_finished_runs(tmp_path, tiny_bert, pictures, monkeypatch):
     # Runs this short have no best lr to find.
     monkeypatch.setattr("tools.comparison.contests.search_lr", lambda loss_at, lr: {lr: loss_at(lr)})
+    monkeypatch.setattr(
+        "tools.comparison.contests.search_decay", lambda loss_at, decay: {decay: loss_at(decay)}
+    )
+    monkeypatch.setattr("tools.comparison.fashion._HELD_OUT", 8)
+    monkeypatch.setattr("tools.comparison.fashion._SAMPLING_STEPS", 2)
     tasks = {"language": dataclasses.replace(CONTESTS["language"].task, layers=1, length=8)}
     tasks |= {"sana": dataclasses.replace(CONTESTS["sana"].task, layers=1), "bert": MaskedWords(tiny_bert)}
     for name, task in tasks.items():
         changes = dict(task=task, steps=4, batch_size=2, entrants=("CautiousCAME", "AdamW8bit"))
         monkeypatch.setitem(CONTESTS, name, dataclasses.replace(CONTESTS[name], **changes))
-    report = compare_optimizers.compare(tmp_path, list(tasks), None)
+    report = compare_optimizers.compare(tmp_path, list(tasks), None, pictures)
     assert report.count("| CautiousCAME |") == 3 + 1
     assert "| AdamW8bit, bfloat16 |" in report
     assert "diverged" not in report
-    assert Image.open(tmp_path / "loss_curves.png").format == "PNG"
+    assert "| steps to Sana-CAME's loss | operations, over Sana-CAME's |" in report
+    assert {Image.open(tmp_path / f"{name}.png").format for name in ("loss_curves", "fashion_samples")} == {
+        "PNG"
+    }
 
     lost, *kept = tmp_path.glob("runs/*/*.json")
     times = [path.stat().st_mtime_ns for path in kept]
     lost.unlink()
-    assert compare_optimizers.compare(tmp_path, list(tasks), None) == report
+    assert compare_optimizers.compare(tmp_path, list(tasks), None, pictures) == report
     assert (tmp_path / "results.md").read_text(encoding="utf-8") == report
     assert lost.exists()
     assert [path.stat().st_mtime_ns for path in kept] == times

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from mmopt_plugin.backends.newton_schulz import product_dtype
 from mmopt_plugin.check import timing
 from mmopt_plugin.optimizers import report
 from tools.benchmarks.common import (
@@ -106,34 +105,6 @@ def against_adamw(args: argparse.Namespace) -> None:
                 except Exception as error:  # a peer that is missing or broken here must not end the run
                     row(f"↳ {peer}", f"skipped: {error!r:.80}")
         del bench
-
-
-def against_torchs_muon(args: argparse.Namespace) -> None:
-    """CautiousMuon's step over torch's Muon's, and over its own products alone, on the same matrices."""
-    dtype = product_dtype(torch.device(args.device))
-    columns = "ms", "over torch's Muon", "over the products alone"
-    header(f"Products in {dtype}; torch's Muon always takes bf16", "matrices", *columns)
-    for model in args.models or ["pixart", "sana-0.6b"]:
-        flattened = [(s[0], math.prod(s[1:])) for s in shapes_of(model, args.blocks or 1)]
-        shapes = [shape for shape in flattened if min(shape) > 9 or model == "lora"]
-        params = timing.make_weights(shapes, torch.float32, args.device)
-        steps = {
-            "ours": build("CautiousMuon", params, args).step,
-            "torch": torch.optim.Muon(params, lr=1e-6).step,
-            "products": partial(
-                _products, [torch.zeros(sorted(s), dtype=dtype, device=args.device) for s in shapes]
-            ),
-        }
-        times = timing.interleave(steps, args.rounds, args.device)
-        ratios = (ratio(times, "ours", other) for other in ("torch", "products"))
-        row(f"{model}, {len(shapes)}", milliseconds(times["ours"]), *ratios)
-
-
-def _products(matrices: list[torch.Tensor]) -> None:
-    """Compute the least that any Muon does, one matrix at a time."""
-    for x, _ in itertools.product(matrices, range(5)):
-        gram = x @ x.T
-        torch.addmm(x, torch.addmm(gram, gram, gram), x)
 
 
 def channels_last(args: argparse.Namespace) -> None:

@@ -6,16 +6,19 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 
+from mmopt_plugin.trainer.models.transformers import PIXART, SANA
 from tools.comparison.entrants import ADAMWS, ENTRANTS
+from tools.comparison.fashion import FashionDiffusion
 from tools.comparison.pretrained import DigitClassification, FineTuning, MaskedWords
 from tools.comparison.runs import BATCH_SIZE, Outcome, Run, RunFolder
-from tools.comparison.tasks import PIXART, SANA, SceneDiffusion, SourceCode, Task
-from tools.comparison.tuning import best_lr, search_length, search_lr
+from tools.comparison.tasks import SourceCode, Task
+from tools.comparison.tuning import best_of, search_decay, search_length, search_lr
 
 TUNING_SEED, REPORTED_SEEDS = 0, (1, 2)
 _BERT, _VIT = "google/bert_uncased_L-2_H-128_A-2", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _LANGUAGE = ("CautiousMuon", "torch-Muon", "CautiousCAME")
-_DIFFUSION = (*_LANGUAGE, "CAME8BitWrapper")
+_FIRST_DECAY = 0.1  # of AdamW's search
+_MUON, _BOTH = ("CautiousMuon",), ("CautiousMuon", "CautiousCAME")
 _FINE_TUNING = ("CautiousCAME", "CautiousCAME-no-step-limit", "CautiousMuon", "AdamW8bit")
 
 
@@ -26,6 +29,10 @@ class Contest:
     first_lr: float  # of AdamW's search
     entrants: tuple[str, ...]  # beside AdamW
     batch_size: int = BATCH_SIZE
+    recipe: str | None = (
+        None  # the entrant that this model's users run: a second yardstick, with tuned decays
+    )
+    seeds: tuple[int, ...] = REPORTED_SEEDS
 
     @property
     def from_scratch(self) -> bool:
@@ -33,9 +40,10 @@ class Contest:
 
 
 CONTESTS = {
-    "sana": Contest(SceneDiffusion(SANA), 360, 8e-3, _DIFFUSION, batch_size=48),
-    "pixart": Contest(SceneDiffusion(PIXART), 720, 8e-3, _DIFFUSION, batch_size=48),
-    "pixart-short": Contest(SceneDiffusion(PIXART), 360, 1.6e-2, ("CautiousMuon",), batch_size=48),
+    "sana": Contest(FashionDiffusion(SANA), 400, 1.6e-2, _BOTH, 64, "Sana-CAME"),
+    "pixart": Contest(FashionDiffusion(PIXART), 400, 1.6e-2, _BOTH, 64, "PixArt-CAME"),
+    "sana-256": Contest(FashionDiffusion(SANA), 200, 1.6e-2, _MUON, 256, "Sana-CAME", seeds=(1,)),
+    "pixart-256": Contest(FashionDiffusion(PIXART), 200, 1.6e-2, _MUON, 256, "PixArt-CAME", seeds=(1,)),
     "language": Contest(SourceCode(), 360, 2e-3, _LANGUAGE),
     "bert": Contest(MaskedWords(_BERT), 80, 5e-4, _FINE_TUNING),
     "bert-lora": Contest(MaskedWords(_BERT, lora=True), 80, 8e-3, _FINE_TUNING),
@@ -44,46 +52,65 @@ CONTESTS = {
 }
 
 
+# Muon's two iterations, each at this one lr. A short one may pass on narrow models alone.
+ITERATION_TRIALS = {
+    "sana-width-128": Contest(FashionDiffusion(SANA), 300, 8e-3, (), 64),
+    "language-width-128": Contest(SourceCode(layers=2, width=128), 300, 8e-3, ()),
+    "sana-width-512": Contest(FashionDiffusion(SANA, layers=1, width=512), 150, 2e-3, (), 64),
+    "language-width-512": Contest(SourceCode(layers=1, width=512), 150, 4e-3, ()),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """An entrant at its best lr. The lists go by reported seed."""
+    """An entrant at its best settings. The lists go by reported seed."""
 
     best: Run
     grid: Mapping[float, float]  # the tuning seed's loss by lr
+    decays: Mapping[float, float]  # and, at the best lr, by weight decay
     outcomes: list[Outcome]
     lengths: list[dict[int, float]]  # from scratch, the loss by the length of the run
+    is_yardstick: bool
 
 
 def hold(contest: Contest, folder: RunFolder, entrants: Iterable[str]) -> dict[str, Result]:
-    """The yardstick comes first. From scratch, it is the better of two AdamWs."""
+    """The yardsticks come first: AdamW, from scratch the better of two, and then any recipe's optimizer."""
+
+    def loss(name: str, lr: float, decay: float = 0.0) -> float:
+        return folder[Run(name, contest.steps, lr, TUNING_SEED, decay=decay)].loss
 
     @functools.cache
-    def grid(name: str) -> dict[float, float]:
-        start = contest.first_lr * ENTRANTS[name].lr_ratio
-        return search_lr(lambda lr: folder[Run(name, contest.steps, lr, TUNING_SEED)].loss, start)
+    def tuned(name: str) -> tuple[Run, dict[float, float], dict[float, float]]:
+        ratio = ENTRANTS[name].lr_ratio
+        lr = best_of(grid := search_lr(functools.partial(loss, name), contest.first_lr * ratio))
+        # A step shrinks the weights by lr × decay, so a small lr needs a large decay.
+        decays = (
+            search_decay(functools.partial(loss, name, lr), _FIRST_DECAY / ratio) if contest.recipe else {}
+        )
+        return Run(name, contest.steps, lr, decay=best_of(decays) if decays else 0.0), grid, decays
 
-    def at_best_lr(name: str, seed: int, steps: int = contest.steps) -> Outcome:
-        return folder[Run(name, steps, best_lr(grid(name)), seed)]
+    def at_best(name: str, seed: int, steps: int = contest.steps) -> Outcome:
+        return folder[dataclasses.replace(tuned(name)[0], seed=seed, steps=steps)]
 
     def lengths(name: str, seed: int) -> dict[int, float]:
-        if name == yardstick:
-            return {contest.steps: at_best_lr(name, seed).loss}
-        # Runs of one seed share their first weights and their batches, so each seed has its own target.
-        target = at_best_lr(yardstick, seed).loss
-        return search_length(lambda steps: at_best_lr(name, seed, steps).loss, contest.steps, target)
+        if name in yardsticks:
+            return {contest.steps: at_best(name, seed).loss}
+        # Runs of one seed share their first weights and their batches, so each seed has its own targets.
+        targets = [at_best(yardstick, seed).loss for yardstick in yardsticks]
+        return search_length(lambda steps: at_best(name, seed, steps).loss, contest.steps, targets)
 
-    yardstick = "AdamW"
+    adamw = "AdamW"
     if contest.from_scratch:
-        lr = best_lr(grid("AdamW"))
-        yardstick = min(ADAMWS, key=lambda name: folder[Run(name, contest.steps, lr, TUNING_SEED)].loss)
+        adamw = min(ADAMWS, key=lambda name: loss(name, contest.first_lr))
+    yardsticks = [adamw, *filter(None, [contest.recipe])]
     return {
         name: Result(
-            Run(name, contest.steps, best_lr(grid(name))),
-            grid(name),
-            [at_best_lr(name, seed) for seed in REPORTED_SEEDS],
-            [lengths(name, seed) for seed in REPORTED_SEEDS if contest.from_scratch],
+            *tuned(name),
+            [at_best(name, seed) for seed in contest.seeds],
+            [lengths(name, seed) for seed in contest.seeds if contest.from_scratch],
+            name in yardsticks,
         )
-        for name in (yardstick, *entrants)
+        for name in (*yardsticks, *entrants)
     }
 
 
@@ -95,6 +122,15 @@ def in_four_bits(folder: RunFolder, eight_bits: Run) -> dict[str, list[Outcome]]
             for seed in (TUNING_SEED, *REPORTED_SEEDS)
         ]
         for name in ("CautiousCAME", "CautiousCAME-4-bits")
+    }
+
+
+def with_each_iteration(folder: RunFolder, trial: Contest) -> dict[str, list[Outcome]]:
+    return {
+        name: [
+            folder[Run(name, trial.steps, trial.first_lr, seed)] for seed in (TUNING_SEED, *REPORTED_SEEDS)
+        ]
+        for name in ("CautiousMuon", "CautiousMuon-torch-iteration")
     }
 
 

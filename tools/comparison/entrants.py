@@ -1,4 +1,4 @@
-"""The optimizers that are compared. All keep their own defaults, but for the lr and the settings here."""
+"""The optimizers that are compared. All keep their own defaults, but for lr, decay and the settings here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from tools.benchmarks.muon import Fp32ForBf16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +36,13 @@ ENTRANTS = {
     # This scaling lets one lr serve Muon and the AdamW beside it.
     "torch-Muon": Entrant(_MUON, dict(adjust_lr_fn="match_rms_adamw"), 2),
     "CautiousMuon": _ours("CautiousMuon"),
+    "CautiousMuon-torch-iteration": _ours("CautiousMuon", ns_steps=5),
     "CautiousCAME": _ours("CautiousCAME"),
     "CautiousCAME-no-step-limit": _ours("CautiousCAME", step_limit=None),
     "CautiousCAME-4-bits": _ours("CautiousCAME", optim_bits=4),
-    "CAME8BitWrapper": _ours("CAME8BitWrapper", 1 / 8),
+    # The rules that the two projects' own recipes run.
+    "Sana-CAME": _ours("CAMEWrapper", 1 / 16),
+    "PixArt-CAME": _ours("CAMEWrapper", 1 / 16, factoring="trailing"),
     "AdamW8bit": _ours("AdamW8bit"),
     "AdamW8bit-nearest": _ours("AdamW8bit", stochastic_rounding=False),
     "cautious-AdamW": _ours("AdamW", cautious=True),
@@ -49,26 +53,21 @@ ENTRANTS = {
 }
 
 
-class _Fp32ForBf16(TorchFunctionMode):
-    """torch's Muon iterates in bf16, which takes 25 times as long on a CPU without instructions for it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if func is Tensor.bfloat16 else func(*args, **(kwargs or {}))
-
-
 class Stepper:
     """An entrant at work on an fp32 model.
 
     It steps a copy, whose weights may be in bf16, or flattened to the matrices that torch's Muon insists on.
     """
 
-    def __init__(self, entrant: Entrant, lr: float, model: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(
+        self, entrant: Entrant, lr: float, model: nn.Module, dtype: torch.dtype, decay: float = 0
+    ) -> None:
         stepped = copy.deepcopy(model).to(dtype)
         pairs = zip(model.parameters(), stepped.parameters(), strict=True)
         self._copies = {weight: twin for weight, twin in pairs if weight.requires_grad}
         weights = list(self._copies.values())
         optimizer_class = pkgutil.resolve_name(entrant.class_path)
-        settings: dict[str, Any] = dict(lr=lr, weight_decay=0.0)
+        settings: dict[str, Any] = dict(lr=lr, weight_decay=decay)
         if entrant.class_path == _MUON:
             hidden = _hidden_weights(stepped)
             for weight in hidden:
@@ -89,7 +88,7 @@ class Stepper:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
-            with _Fp32ForBf16() if isinstance(optimizer, torch.optim.Muon) else contextlib.nullcontext():
+            with Fp32ForBf16() if isinstance(optimizer, torch.optim.Muon) else contextlib.nullcontext():
                 optimizer.step()
         for weight, twin in self._copies.items():
             weight.copy_(twin.view_as(weight))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
+from mmopt_plugin.optimizers.report import newton_schulz_operations
 from tools.comparison.entrants import ENTRANTS, Stepper
 from tools.comparison.pretrained import FineTuning
 from tools.comparison.tasks import Task
@@ -25,9 +29,11 @@ class Run:
     lr: float
     seed: int = 0
     dtype: str = "float32"  # of the weights; the model always computes in fp32
+    decay: float = 0.0
 
     def __str__(self) -> str:
-        return f"{self.entrant}_steps={self.steps}_lr={self.lr:g}_seed={self.seed}_{self.dtype}"
+        settings = f"steps={self.steps}_lr={self.lr:g}_decay={self.decay:g}_seed={self.seed}"
+        return f"{self.entrant}_{settings}_{self.dtype}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,9 @@ class Outcome:
     furthest_move: float = math.nan  # of any one weight, as a multiple of the lr
     bytes_per_parameter: float = math.nan
     curve: Sequence[float] = ()  # of the training loss
+    operations: float = math.nan  # of a step's products, in the model and in our Newton-Schulz
+    samples: Sequence[Sequence[int]] = ()
+    seconds: float = math.nan  # of processor time
 
 
 def lr_share(step: int, steps: int) -> float:
@@ -50,14 +59,16 @@ def lr_share(step: int, steps: int) -> float:
 
 
 def train(task: Task, batch_size: int, run: Run) -> Outcome:
+    began = time.process_time()
     torch.manual_seed(run.seed)
     model, random = task.model().train(), torch.Generator().manual_seed(run.seed)
     first = {weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad}
-    stepper = Stepper(ENTRANTS[run.entrant], run.lr, model, getattr(torch, run.dtype))
-    curve = []
+    stepper = Stepper(ENTRANTS[run.entrant], run.lr, model, getattr(torch, run.dtype), run.decay)
+    curve, counter = [], FlopCounterMode(display=False)
     for step in range(run.steps):
-        loss = task.loss(model, task.training_batch(batch_size, random))
-        loss.backward()
+        with contextlib.nullcontext() if step else counter:
+            loss = task.loss(model, task.training_batch(batch_size, random))
+            loss.backward()
         if not torch.nn.utils.clip_grad_norm_(list(first), 1.0, foreach=True).isfinite():
             return Outcome()
         stepper.step(run.lr * lr_share(step, run.steps))
@@ -66,9 +77,20 @@ def train(task: Task, batch_size: int, run: Run) -> Outcome:
         held_out = task.loss(model.eval(), task.held_out_batch()).item()
         unrelated = task.unrelated_loss(model).item() if isinstance(task, FineTuning) else math.nan
         furthest = max((weight - start).abs().max().item() for weight, start in first.items())
+        sheet = task.samples(model)
     if not math.isfinite(held_out):
         return Outcome()
-    return Outcome(held_out, unrelated, furthest / (run.lr or 1), stepper.bytes_per_parameter(), curve)
+    return Outcome(
+        held_out,
+        unrelated,
+        furthest / (run.lr or 1),
+        stepper.bytes_per_parameter(),
+        curve,
+        counter.get_total_flops()
+        + sum(newton_schulz_operations(each, torch.device("meta")) for each in stepper.optimizers),
+        () if sheet is None else sheet.tolist(),
+        time.process_time() - began,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,22 +26,43 @@ def _cell(figures: Iterable[float], style: str = "#.4g") -> str:
 
 def _steps(losses: dict[int, float], target: float) -> str:
     steps = steps_to_reach(losses, target)
-    return f"over {max(losses)}" if math.isinf(steps) else f"{steps:.0f}"
+    if math.isinf(steps):
+        return f"over {max(losses)}"
+    return f"{'under ' * (steps == min(losses))}{steps:.0f}"
+
+
+def _operations(result: Result, yardstick: Result) -> str:
+    """The operations to the yardstick's loss, as a share of its own."""
+    runs = zip(result.lengths, result.outcomes, yardstick.outcomes, strict=True)
+    shares = (
+        steps_to_reach(losses, theirs.loss) * own.operations / (yardstick.best.steps * theirs.operations)
+        for losses, own, theirs in runs
+    )
+    return ", ".join("" if math.isinf(share) else f"{share:.2f}" for share in shares)
 
 
 def ranking(title: str, results: Mapping[str, Result]) -> str:
-    targets = [outcome.loss for outcome in next(iter(results.values())).outcomes]
+    yardsticks = {name: result for name, result in results.items() if result.is_yardstick}
     rows = {}
     for name, result in results.items():
         outcomes = result.outcomes
-        row = rows[name] = {"lr": f"{result.best.lr:g}", "held-out loss": _cell(o.loss for o in outcomes)}
+        row = rows[name] = {"lr": f"{result.best.lr:g}", "decay": f"{result.best.decay:g}"}
+        row["held-out loss"] = _cell(o.loss for o in outcomes)
         if result.lengths:
-            row["steps to AdamW's loss"] = ", ".join(map(_steps, result.lengths, targets))
+            for whose, yardstick in yardsticks.items():
+                steps = ", ".join(map(_steps, result.lengths, (o.loss for o in yardstick.outcomes)))
+                row[f"steps to {whose}'s loss"] = "" if result.is_yardstick else steps
+                row[f"operations, over {whose}'s"] = (
+                    "" if result.is_yardstick else _operations(result, yardstick)
+                )
         else:
             row["unrelated loss"] = _cell(o.unrelated_loss for o in outcomes)
             row["furthest move, in lr"] = _cell((o.furthest_move for o in outcomes), ".0f")
         row["state, B per parameter"] = f"{outcomes[0].bytes_per_parameter:.2f}"
-        row["the tuning seed's loss by lr"] = ", ".join(f"{lr:g}: {x:#.4g}" for lr, x in result.grid.items())
+        for setting, grid in (("lr", result.grid), ("decay", result.decays)):
+            row[f"the tuning seed's loss by {setting}"] = ", ".join(
+                f"{at:g}: {x:#.4g}" for at, x in grid.items()
+            )
     return _table(title, rows)
 
 

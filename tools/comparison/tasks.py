@@ -17,10 +17,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from mmopt_plugin.trainer.cli import shipped_configs
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.data.batches import Batch
-from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching, NoisePrediction
-from mmopt_plugin.trainer.models.transformers import PIXART, SANA, build_transformer
+from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
+from mmopt_plugin.trainer.models.transformers import build_transformer
 from mmopt_plugin.trainer.tasks.digits import DigitExamples
-from tools.comparison import scenes
 
 HELD_OUT_SEED = 1000
 
@@ -40,6 +39,10 @@ class Task(abc.ABC):
     def loss(self, model: Any, batch: Any) -> Tensor:
         return model(batch)
 
+    def samples(self, model: Any) -> Tensor | None:
+        """Return a sheet of what the model draws, as grey bytes, if it draws."""
+        return None
+
 
 def split(examples: Tensor) -> tuple[Tensor, Tensor]:
     """For training, and the last fifth to hold out."""
@@ -52,47 +55,12 @@ def draw(examples: Tensor, size: int, random: Generator) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class SceneDiffusion(Task):
-    """diffusers' Sana learns the scenes by flow matching, or its PixArt by predicting the noise."""
-
-    architecture: str
-    layers: int = 4
-
-    def model(self) -> nn.Module:
-        config = dict(
-            type=self.architecture,
-            num_layers=self.layers,
-            num_attention_heads=4,
-            attention_head_dim=32,
-            cross_attention_dim=128,
-            caption_channels=scenes.CAPTION_CHANNELS,
-            in_channels=3,
-            out_channels=3,
-            sample_size=scenes.SIZE,
-            patch_size=4,
-            interpolation_scale=1,
-        )
-        if self.architecture == PIXART:
-            alphas = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
-            return DiffusionModel(build_transformer(config), NoisePrediction(alphas))
-        config |= dict(type=SANA, num_cross_attention_heads=4, cross_attention_head_dim=32)
-        return DiffusionModel(build_transformer(config), FlowMatching())
-
-    def training_batch(self, size: int, random: Generator) -> Batch:
-        pictures, captions = scenes.draw_scenes(size, random)
-        noise, quantiles = torch.randn(pictures.shape, generator=random), torch.rand(size, generator=random)
-        return Batch(pictures, noise, quantiles, captions, torch.ones(captions.shape[:2]))
-
-    def held_out_batch(self) -> Batch:
-        return self.training_batch(1024, Generator().manual_seed(HELD_OUT_SEED))
-
-
-@dataclasses.dataclass(frozen=True)
 class SourceCode(Task):
     """A small Llama predicts the next character of Python's standard library."""
 
     layers: int = 4
     length: int = 48
+    width: int = 96
 
     @functools.cached_property
     def _passages(self) -> Tensor:
@@ -102,7 +70,8 @@ class SourceCode(Task):
         return text.unfold(0, self.length + 1, self.length + 1).long()
 
     def model(self) -> nn.Module:
-        sizes: dict[str, Any] = dict(hidden_size=96, intermediate_size=256, num_attention_heads=3)
+        sizes: dict[str, Any] = dict(hidden_size=self.width, num_attention_heads=self.width // 32)
+        sizes["intermediate_size"] = self.width * 8 // 3
         return LlamaForCausalLM(LlamaConfig(vocab_size=128, num_hidden_layers=self.layers, **sizes))
 
     def training_batch(self, size: int, random: Generator) -> Tensor:
