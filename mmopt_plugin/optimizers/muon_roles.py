@@ -56,7 +56,7 @@ def roles_of(named: Named, model: nn.Module | None = None) -> dict[int, Role]:
         for place, (name, weight) in enumerate(siblings):
             if split := _split_among(name, place, [weight for _, weight in siblings]):
                 roles[id(weight)] = roles[id(weight)]._replace(split=split)
-    for weight in _outer_convolutions(named):
+    for weight in _outer_convolutions(named, has_blocks=bool(blocks)):
         roles[id(weight)] = Role(False, 1)
     for siblings in _by_module(_stacks(named, model), depth=1):
         for name, weight in siblings:
@@ -181,11 +181,11 @@ def _split_among(name: str, place: int, siblings: Sequence[Tensor]) -> Split | N
     return split if is_qkv or len(siblings) == 2 or (isinstance(split, tuple) and len(split) > 3) else None
 
 
-def _outer_convolutions(named: Named) -> Iterator[Tensor]:
+def _outer_convolutions(named: Named, *, has_blocks: bool) -> Iterator[Tensor]:
     """Yield the convolutions that lie in a numbered module, but read the picture or give the scores.
 
-    The first kind has three input channels, or comes first and widens. The second is a bare convolution
-    that ends a sequence of whole modules, as each branch of a YOLO's head does.
+    The first kind comes first and widens, or has three input channels in a model of blocks. The second is a
+    bare convolution that ends a sequence of whole modules, as each branch of a YOLO's head does.
     """
     matrices = [
         (_ADDED.sub("", name), weight) for name, weight in named if weight.dim() > 1 and "lora_" not in name
@@ -194,7 +194,8 @@ def _outer_convolutions(named: Named) -> Iterator[Tensor]:
     for place, (name, weight) in enumerate(matrices):
         if weight.dim() < 4:
             continue
-        if weight.shape[1] == RGB or (not place and weight.shape[1] < len(weight)):
+        is_first = not place and (weight.shape[1] == RGB or weight.shape[1] < len(weight))
+        if is_first or (has_blocks and weight.shape[1] == RGB):
             yield weight
         elif place and (bare := re.fullmatch(r"(.+\.)(\d+)\.weight", name)):
             follows_a_module = re.fullmatch(

@@ -51,9 +51,8 @@ def assert_continues(model, optimizer, folder):
 @runs(*PLAIN, *NAMED, *ZERO, *OTHERS[1:])
 def test_the_same_program_gives_the_same_numbers(run, folder):
     """The run that clips is left out: its release let the share of a weight with a bad gradient decay."""
-    model, optimizer = build(
-        *run, **dict(ns_steps=5) if run[0] == "CautiousMuon" else {}
-    )  # the changelog's step
+    changelogs_step = dict(ns_steps=5) if run[0] == "CautiousMuon" else {}
+    model, optimizer = build(*run, **changelogs_step)
     advance(model, optimizer, range(3))
     assert_continues(model, optimizer, folder)
 
