@@ -6,6 +6,7 @@ The names in ``__all__`` are public; the modules inside are not.
 
 from mmopt_plugin import registry, released_paths
 from mmopt_plugin.building.builder import build_optimizer
+from mmopt_plugin.building.fsdp import gather_state_dict, shard_model
 from mmopt_plugin.building.scaling import auto_scale_lr
 from mmopt_plugin.building.schedules import build_lr_scheduler
 from mmopt_plugin.errors import ConfigError
@@ -22,6 +23,8 @@ __all__ = [
     "auto_scale_lr",
     "build_lr_scheduler",
     "build_optimizer",
+    "gather_state_dict",
+    "shard_model",
     "step_in_backward",
 ]
 __all__ += _OPTIMIZERS
@@ -37,3 +40,12 @@ if "mmengine" in _hosts:
 
     __all__ += ["AutoScaleLRHook", "HealthHook", "SafeResumeHook", "StepInBackwardOptimWrapper"]
 released_paths.keep_importable()
+
+
+def __getattr__(name: str) -> type:
+    """Import ZeRO at first use, since ``torch.distributed.optim`` loads slowly, and not on every build."""
+    if name != "ZeroRedundancyOptimizer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from mmopt_plugin.building.zero import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer

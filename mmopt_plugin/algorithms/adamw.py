@@ -11,7 +11,14 @@ from torch import Tensor
 from mmopt_plugin.backends.reference.elementwise import elementwise_rule
 from mmopt_plugin.backends.rule import LEAST_AGREEMENT, Elementwise, Rule
 from mmopt_plugin.backends.vocabulary import Values, ValueTuple, ema, maximum, sqrt, where
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code, with_bitsandbytes_overrides
+from mmopt_plugin.engine.algorithm import (
+    Algorithm,
+    Group,
+    State,
+    decay_of,
+    int8_code,
+    with_bitsandbytes_overrides,
+)
 from mmopt_plugin.state.codes import TINY, LogCode
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.state.storage import Packing
@@ -139,7 +146,7 @@ def _unpack(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def _hyperparameters(group: Group) -> Hyperparameters:
     beta1, beta2 = group["betas"]
     eps, grad_sign = max(group["eps"], TINY), -1.0 if group["maximize"] else 1.0  # eps=0 must not give 0 / 0
-    return Hyperparameters(0.0, group["weight_decay"], 1 - beta1, 1 - beta2, eps, grad_sign)
+    return Hyperparameters(0.0, decay_of(group), 1 - beta1, 1 - beta2, eps, grad_sign)
 
 
 def at_adamw_step(h: Any, step: Any) -> Hyperparameters:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, in_fp32, is_finite
 from mmopt_plugin.backends.rule import CameKernel, Passes, Rule
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State, int8_code
+from mmopt_plugin.engine.algorithm import Algorithm, Group, State, decay_of, int8_code
 from mmopt_plugin.state.codes import TINY, Code, Int4Code
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.values import validation
@@ -245,7 +245,7 @@ def _hyperparameters(group: Group) -> Hyperparameters:
     if not group.get("weight_decouple", True):
         decays = 0.0, 0.0, decay
     else:
-        decays = (0.0, decay, 0.0) if group.get("fixed_decay") else (decay, 0.0, 0.0)
+        decays = (0.0, decay, 0.0) if group.get("fixed_decay") else (decay_of(group), 0.0, 0.0)
     eps1, eps2 = group.get("eps") or (group["eps1"], group["eps2"])
     one_minus_beta1, one_minus_beta2, one_minus_beta3 = (1 - beta for beta in group["betas"])
     corrected = group.get("bias_correction", False)

@@ -15,7 +15,7 @@ from mmopt_plugin.algorithms.adamw import adamw, at_adamw_step
 from mmopt_plugin.backends.newton_schulz import NewtonSchulz
 from mmopt_plugin.backends.reference.view import View, agreeing_share, assign, is_finite
 from mmopt_plugin.backends.rule import ROW_EPS, ROW_RATE, MuonKernel, Passes, Rule
-from mmopt_plugin.engine.algorithm import INFERRED_ROLES, Algorithm, Group, State, int8_code
+from mmopt_plugin.engine.algorithm import INFERRED_ROLES, Algorithm, Group, State, decay_of, int8_code
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.spec import Shape, StateSpec
 from mmopt_plugin.state.storage import Packing
@@ -129,7 +129,7 @@ def _matrix_rows(shape: Shape, rows: int, split: Split) -> tuple[int, ...]:
     return (rows // split,) * split
 
 
-def _as_adamw(group: Group) -> dict[str, Any]:
+def as_adamw(group: Group) -> dict[str, Any]:
     """Return the group as AdamW reads it. ``betas`` and ``eps`` are what other Muons call its settings."""
     own = dict(betas=group["adamw_betas"], eps=group["adamw_eps"], amsgrad=False, maximize=False)
     return {**own, **group, "block_size": min(group["block_size"], _ADAMW_BLOCK_SIZE)}
@@ -138,7 +138,7 @@ def _as_adamw(group: Group) -> dict[str, Any]:
 def _rule(shape: Shape, group: Group, state: State) -> Rule:
     group = _for_weight(shape, group, state)
     if not group["use_muon"]:
-        return _ADAMW[group["optim_bits"]].rule(shape, _as_adamw(group), state)
+        return _ADAMW[group["optim_bits"]].rule(shape, as_adamw(group), state)
     row_dims = 2 if _is_stack(shape, group["split"]) else 1
     if row_dims == 2:  # a block must not cross from one of a matrix's rows to the next
         group["block_size"] = next(n for n in range(group["block_size"], 0, -1) if shape[2] % n == 0)
@@ -164,9 +164,9 @@ def _is_quantised(group: Group) -> bool:
 
 
 def _hyperparameters(group: Group) -> Hyperparameters:
-    share, decay, lr_mult = 1 - group["momentum"], group["weight_decay"], group.get("adamw_lr_mult", 1.0)
-    adamw_decay = decay * lr_mult * group.get("adamw_decay_mult", 1.0)
-    of_adamw = _ADAMW[32].hyperparameters({**_as_adamw(group), "weight_decay": adamw_decay})
+    share, decay, lr_mult = 1 - group["momentum"], decay_of(group), group.get("adamw_lr_mult", 1.0)
+    adamw_decay = group["weight_decay"] * lr_mult * group.get("adamw_decay_mult", 1.0)
+    of_adamw = _ADAMW[32].hyperparameters({**as_adamw(group), "weight_decay": adamw_decay})
     own = decay, share, share * group["nesterov"], group["normalize_rows"], group.get("cautious", False)
     return Hyperparameters._make((*of_adamw, lr_mult, *own))
 

@@ -10,14 +10,15 @@ from torch import Tensor
 from mmopt_plugin import log
 from mmopt_plugin.algorithms.came import FACTORS, layout_of, stored_layout
 from mmopt_plugin.backends.newton_schulz import TORCH_COEFFICIENTS
-from mmopt_plugin.engine.algorithm import Group, State, has_mode
+from mmopt_plugin.engine.algorithm import STEP_SCALE, Group, State, has_mode
 from mmopt_plugin.engine.conversion import Conversion
 from mmopt_plugin.state.codes import TINY
 from mmopt_plugin.state.sharding import Shard, local, whole
 from mmopt_plugin.state.spec import arithmetic_dtype, scale_key
 
 Values = dict[str, Any]  # a weight's state or a group's settings, which a converter may change in place
-_TORCH_MUON_SCALING = "match_rms_adamw"
+TORCH_MUON_SCALING = "match_rms_adamw"
+MASK_GAIN = 1.25  # by which the cautious mask enlarges a step's root mean square, where gradients are noisy
 
 
 def _scale_by_bias_corrections(state: State, group: Group, power: int) -> None:
@@ -51,6 +52,9 @@ def _import_came(state: Values) -> Values:
 def _export_came(param: Tensor, state: Values, group: Group) -> Values:
     if group.get("bias_correction"):  # the originals will not apply it
         _scale_by_bias_corrections(state, group, -1)
+    if STEP_SCALE in group:  # a matrix's step is divided by the root of its residual
+        for key in state.keys() & FACTORS[2:]:
+            local(state[key]).div_((group[STEP_SCALE] * (MASK_GAIN if group.get("cautious") else 1)) ** 2)
     # No original factors a larger kernel by rows, so that gets Sana's full second moment.
     if stored_layout(shape := tuple(param.shape), state) == "matrix" != layout_of(shape, "matrix"):
         row, column, _, _ = (state.pop(name) for name in FACTORS)
@@ -86,7 +90,21 @@ CAME = Conversion(
     guarded=("betas", "clip_threshold"),
 )
 
+
+def _with_scale_in_the_lr(saved: Values, group: Group) -> Values:
+    """Move the scale of a take-over into the lr, and out of the decay, for an original that has none."""
+    if (scale := group.get(STEP_SCALE, 1)) == 1:
+        return saved
+    log.warn(
+        f"The exported lr is {scale} times the run's, and its weight_decay that many times smaller, which "
+        "keeps the size of the steps. Set them so in the config, and do not restore the scheduler's lrs."
+    )
+    lrs = {key: saved[key] * scale for key in saved.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}}
+    return {**saved, **lrs, "weight_decay": saved["weight_decay"] / scale}
+
+
 ADAMW = Conversion(
+    export_group=_with_scale_in_the_lr,
     export_state=lambda param, state, group: {**state, "step": torch.tensor(float(state["step"]))},
     is_portable=lambda group: True,
     guarded=("betas", "eps"),
@@ -97,10 +115,11 @@ def _import_muon_group(group: Values) -> Values:
     group.pop("eps", None)  # it only guards a division by the norm
     if (coefficients := tuple(group.pop("ns_coefficients", TORCH_COEFFICIENTS))) != TORCH_COEFFICIENTS:
         raise ValueError(f"it has ns_coefficients={coefficients}, and we have only {TORCH_COEFFICIENTS}")
-    if (scaling := group.pop("adjust_lr_fn", None)) != _TORCH_MUON_SCALING:
+    if (scaling := group.pop("adjust_lr_fn", None)) != TORCH_MUON_SCALING:
         log.warn(
             f"This checkpoint of torch's Muon has adjust_lr_fn={scaling!r}, under which an lr means a much "
-            "smaller step than here. Its momentum is loaded, but lr and weight_decay stay as constructed."
+            "smaller step than here. Its momentum is loaded, but lr and weight_decay stay as constructed. "
+            "To keep the size of its steps, set take_over=True."
         )
         return {key: value for key, value in group.items() if key not in ("lr", "initial_lr", "weight_decay")}
     return group
@@ -121,11 +140,11 @@ MUON = Conversion(
     import_group=_import_muon_group,
     export_state=_export_muon,
     export_group=lambda saved, group: dict(
-        saved,
+        _with_scale_in_the_lr(saved, group),
         ns_steps=saved["ns_steps"] or 5,
         ns_coefficients=TORCH_COEFFICIENTS,
         eps=1e-7,
-        adjust_lr_fn=_TORCH_MUON_SCALING,
+        adjust_lr_fn=TORCH_MUON_SCALING,
     ),
 )
 

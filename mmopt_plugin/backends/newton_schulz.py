@@ -33,7 +33,7 @@ _STEPS: Steps = (
 _RUN_LENGTHS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 1}
 # The least rows in a strip of a symmetric product. A GPU needs large products to stay busy.
 _CPU_STRIP, _GPU_STRIP = 128, 1024
-_ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
+ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
 
 
 def has_bf16_instructions() -> bool:
@@ -104,7 +104,7 @@ class NewtonSchulz(NamedTuple):
                 norms = _norms(gram).clamp_min_(min(rows, columns) ** -0.5)
                 factor = _product_of_steps(gram.div_(norms), run).div_(norms.sqrt_())
             if number == len(runs) - 1:
-                factor.mul_(_ADAMW_RMS * math.sqrt(max(rows, columns)))
+                factor.mul_(ADAMW_RMS * math.sqrt(max(rows, columns)))
             x, spare = torch.bmm(*((factor, x) if rows <= columns else (x, factor)), out=spare), x
             del gram, factor
         if x is not stack:

@@ -20,9 +20,10 @@ from mmopt_plugin.building.hosts import (
     look_up,
     package_of,
 )
-from mmopt_plugin.engine.algorithm import INFERRED_ROLES
+from mmopt_plugin.engine.algorithm import INFERRED_ROLES, STEP_SCALE
 from mmopt_plugin.errors import ConfigError, reject_near_misses
 from mmopt_plugin.optimizers.base import engine_of
+from mmopt_plugin.optimizers.taking_over import TakesOver
 from mmopt_plugin.values.readers import as_bool, as_dict
 from mmopt_plugin.values.signatures import Signature
 
@@ -30,7 +31,7 @@ _BUILDER_KEYS = ("type", "constructor", "paramwise_cfg")
 # What the hosts' constructors note in a group for themselves, or have applied already.
 _BOOKKEEPING = frozenset(
     ("params", "name", "param_name", "param_names", "param_roles", "group_name", "layer_id", "initial_lr")
-) | {"lr_mult", "decay_mult", "lr_scale", INFERRED_ROLES}
+) | {"lr_mult", "decay_mult", "lr_scale", INFERRED_ROLES, STEP_SCALE}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class OptimizerSpec:
 
         signature = Signature(inner_class)
         try:
+            if "take_over" in given and isinstance(inner_class, type) and issubclass(inner_class, TakesOver):
+                given = inner_class._own_arguments(signature.convert("optimizer", given))
             arguments = signature.read("optimizer", given, also_valid=_BUILDER_KEYS)
             if package_of(inner_class) in ("torch", "came_pytorch"):
                 _check_lengths(inner_class, signature, arguments)

@@ -59,7 +59,9 @@ class Recipe:
         cls, own_table = self.spec.without_zero().cls, ""
         if isinstance(cls, type) and issubclass(cls, FusedOptimizer):
             settings: dict[torch.Tensor, Any] = {each.parameter: each.settings for each in assignments}
-            own_table = cls._see_model(model, settings, functools.partial(self._grouped, assignments))
+            own_table = cls._see_model(
+                model, settings, functools.partial(self._grouped, assignments), self.spec.arguments
+            )
         note_ddps(model if within is None else within)
         optimizer = self._build(assignments, lists_frozen, in_runner=within is not None)
         if lists_frozen:  # otherwise the trainer has fixed which weights train

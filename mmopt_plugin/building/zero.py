@@ -13,13 +13,15 @@ from mmopt_plugin.building.hosts import explain_taken_name, find_optimizer
 from mmopt_plugin.engine.loading import layout_mismatch
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.optimizers.base import FusedOptimizer
+from mmopt_plugin.state.sharding import gathered
 
 
 class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
     """torch's ZeRO-1, with the optimizer inside chosen by its registry name.
 
     To save, call ``consolidate_state_dict()`` on every rank and then ``state_dict()``, which never
-    communicates. The result is an ordinary checkpoint of the optimizer inside, for any number of ranks.
+    communicates. Between a load and the next step, each rank keeps the whole state on the CPU, and needs no
+    consolidating. The result is an ordinary checkpoint of the optimizer inside, for any number of ranks.
 
     Args:
         params: parameters or groups, the same on every rank.
@@ -50,6 +52,8 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         self.defaults = dict(self.optim.defaults)  # where momentum schedulers look
         self._is_consolidated = False
         self._has_no_state_yet = not self.optim.state
+        self._loaded: dict[str, Any] | None = None  # the whole state, from a load until the next step
+        self._groups_as_loaded: list[dict[str, Any]] = []
 
     def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> float | None:  # type: ignore[override]
         self._forget_consolidated_state()
@@ -63,6 +67,13 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         """Return the whole state on the rank that it was consolidated to, and an empty dict elsewhere."""
         if self._has_no_state_yet:  # accelerator.prepare asks at this point
             return self._guarded(Optimizer.state_dict(self))
+        if self._loaded and not self._is_consolidated:  # and here, if the run resumes
+            parts = zip(self._loaded["param_groups"], self._groups_as_loaded, self.param_groups, strict=True)
+            groups = [
+                {**saved, **{key: value for key, value in now.items() if value is not then.get(key)}}
+                for saved, then, now in parts
+            ]
+            return {**self._loaded, "param_groups": groups}
         if not self._is_consolidated:
             raise RuntimeError(
                 "ZeRO's state is spread over the ranks. Call optimizer.consolidate_state_dict() on every "
@@ -83,6 +94,10 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
         saved_groups = state_dict["param_groups"]
         if mismatch := layout_mismatch(saved_groups, self.param_groups):
             raise ConfigError(f"{type(self).__name__} cannot load this checkpoint: {mismatch}.")
+        if isinstance(self.optim, FusedOptimizer):  # a take-over measures all weights, for one scale
+            groups = [{**self.defaults, **group} for group in self.param_groups]
+            state_dict = self.optim._converted(groups, state_dict)
+            saved_groups = state_dict["param_groups"]
         saved_index = {
             id(parameter): index
             for group, saved in zip(self.param_groups, saved_groups, strict=True)
@@ -100,8 +115,11 @@ class ZeroRedundancyOptimizer(distributed_optim.ZeroRedundancyOptimizer):
             group.clear()
             group.update(loaded, params=parameters)
         self._forget_consolidated_state()
+        self._loaded = gathered(state_dict)
+        self._groups_as_loaded = list(map(dict, self.param_groups))
 
     def _forget_consolidated_state(self) -> None:
         # torch would save this copy again later, stale, without a word.
         self._is_consolidated = self._has_no_state_yet = False
+        self._loaded = None
         self._all_state_dicts: list[dict[str, Any]] = []

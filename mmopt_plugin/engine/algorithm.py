@@ -22,6 +22,8 @@ State = Mapping[str, Any]
 
 # In a group, in place of `param_roles`: roles that checkpoints leave out, and each build works out again.
 INFERRED_ROLES = "inferred_roles"
+# In a group that has taken over another algorithm's run: multiplies its steps, but not its decay.
+STEP_SCALE = "step_scale"
 
 # These say how a process stores and computes, not where its run stands.
 STORAGE_CHECKS: dict[str, validation.Check] = {
@@ -77,6 +79,7 @@ class Algorithm:
     @cached_property
     def all_checks(self) -> dict[str, validation.Check]:
         common = {"lr": validation.learning_rate, "weight_decay": validation.non_negative}
+        common |= {STEP_SCALE: validation.positive} if self.modes else {}
         return {**common, **STORAGE_CHECKS, **ROUNDING_CHECKS, **self.checks}
 
     @cached_property
@@ -86,20 +89,32 @@ class Algorithm:
     @cached_property
     def unsaved_keys(self) -> tuple[str, ...]:
         """The group keys that checkpoints leave out, so that a distributed one fits any mode and class."""
-        return (*self.modes, *self.unsaved, "optim_bits") if self.modes else self.unsaved
+        return (*self.modes, *self.unsaved, STEP_SCALE, "optim_bits") if self.modes else self.unsaved
 
     def uses_modes(self, groups: Sequence[Group]) -> bool:
         """Tell whether any mode is on in any of an optimizer's groups."""
         return any(group.get(mode) for group in groups for mode in self.modes)
 
     def label(self, group: Group) -> str:
-        """Return a checkpoint's name for it. Modes go in there, since a new key breaks distributed ones."""
-        return "+".join([self.name, *filter(group.get, self.modes)])
+        """Return a checkpoint's name for it, with modes and scale: a new key breaks distributed ones."""
+        scale = [f"{STEP_SCALE}={group[STEP_SCALE]}"] if STEP_SCALE in group else []
+        return "+".join([self.name, *filter(group.get, self.modes), *scale])
 
 
 def has_mode(group: Group, mode: str) -> bool:
     """Tell whether a mode is on in a group. A saved one says so in its label, unless ZeRO wrote it."""
     return mode in str(group.get("algorithm")).split("+") or bool(group.get(mode))
+
+
+def saved_step_scale(group: Group) -> dict[str, float]:
+    """Return a saved group's scale as a setting, if it has one. Like a mode, it may be in the label."""
+    value = group.get(STEP_SCALE) or str(group.get("algorithm")).partition(f"+{STEP_SCALE}=")[2]
+    return {STEP_SCALE: float(value)} if value else {}
+
+
+def decay_of(group: Group) -> float:
+    """Return the weight decay for the lr that the kernels get, which includes the group's scale."""
+    return group["weight_decay"] / group.get(STEP_SCALE, 1)
 
 
 def int8_code(shape: Shape, group: Group, *, stochastic: bool = False) -> Int8Code | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmopt_plugin.engine.algorithm import Algorithm, Group, State
+from mmopt_plugin.engine.algorithm import STEP_SCALE, Algorithm, Group, State
 from mmopt_plugin.state.sharding import is_dtensor
 from mmopt_plugin.state.storage import convert_state
 
@@ -47,7 +47,7 @@ def guard(
     algorithm: Algorithm, conversion: Conversion, groups: Sequence[Group], saved_groups: Sequence[Any]
 ) -> None:
     """Change the saved groups so that an original raises, unless it would read their state rightly."""
-    has_modes = algorithm.uses_modes(groups)
+    has_modes = algorithm.uses_modes(groups) or any(STEP_SCALE in group for group in groups)
     if has_modes or any(map(algorithm.is_quantised, groups)) or not all(map(conversion.is_portable, groups)):
         for saved in saved_groups:
             for key in saved.keys() & conversion.guarded:

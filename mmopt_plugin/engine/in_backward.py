@@ -50,8 +50,11 @@ class BackwardHooks:
     Its optimizer owns it. The weights and it refer back weakly, so dropping the optimizer frees all.
     """
 
-    def __init__(self, optimizer: Any, clip: Clip | None, accumulation_steps: int) -> None:
+    def __init__(
+        self, optimizer: Any, clip: Clip | None, accumulation_steps: int, is_last: Callable[[], bool] | None
+    ) -> None:
         self.clip, self._accumulation_steps = clip, accumulation_steps
+        self._is_last = is_last  # tells the last micro-batch, where the hooks do not see every one
         self.is_paused = False  # gradients then stay, as without hooks
         self._optimizer: Any = weakref.proxy(optimizer)
         self._serial_number = next(_serial_numbers)
@@ -104,7 +107,8 @@ class BackwardHooks:
             if was_accumulating:
                 self._say_once(
                     "optimizer.step() came after fewer gradients than accumulation_steps, as at the end of "
-                    "an epoch. Such weights take a plain step.",
+                    "an epoch. Such weights take a plain step. Under FSDP2, accumulation_steps counts only "
+                    "the backward passes that reduce the gradients.",
                     log.logger.info,
                 )
             if self.clip:
@@ -165,7 +169,9 @@ class BackwardHooks:
                     "its backward(). If the weight is used in two checkpointed parts of the model, pass "
                     "use_reentrant=False"
                 )
-            if self._accumulation_steps > 1:
+            if self._is_last and not self._is_last():
+                return
+            if self._accumulation_steps > 1 and not self._is_last:
                 count = self._micro_batches.pop(param.grad, 0) + 1
                 if count < self._accumulation_steps:
                     self._micro_batches[param.grad] = count

@@ -12,23 +12,29 @@ from torch import Tensor
 from mmopt_plugin import log
 from mmopt_plugin.engine.algorithm import (
     INFERRED_ROLES,
+    STEP_SCALE,
     STORAGE_CHECKS,
     Algorithm,
     Group,
     State,
     describe_parameter,
+    saved_step_scale,
 )
 from mmopt_plugin.engine.conversion import Conversion, unguarded
 from mmopt_plugin.engine.matching import matched_by_name
 from mmopt_plugin.state import foreign
 from mmopt_plugin.state.codes import TOP_CODE
-from mmopt_plugin.state.sharding import local
+from mmopt_plugin.state.sharding import is_dtensor, local
 from mmopt_plugin.state.spec import FORMAT_VERSION, StateSpec, scale_key
 from mmopt_plugin.state.storage import convert_state
 from mmopt_plugin.values.validation import checked, count, size
 
 _FROM_CONSTRUCTOR = (*STORAGE_CHECKS, "algorithm", "format_version")
 _OF_THESE_WEIGHTS = ("param_names", INFERRED_ROLES)  # lists with an item for each of the optimizer's weights
+
+
+class AnotherAlgorithm(ValueError):
+    """The checkpoint is whole, but another algorithm's."""
 
 
 def read(
@@ -39,44 +45,64 @@ def read(
     respell: Callable[..., Any],
 ) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
     """Return the groups to hand to torch, and each weight's state, sharing nothing with ``saved``."""
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        raise ValueError("it is not an optimizer's state dict, which has 'state' and 'param_groups'")
-    saved_groups = [{key: unguarded(value) for key, value in old.items()} for old in saved["param_groups"]]
-    saved = {**saved, "param_groups": matched_by_name(saved_groups, groups)}
-    if mismatch := layout_mismatch(saved["param_groups"], groups):
-        raise ValueError(mismatch)
+    saved_groups, saved_states, others = unpack(groups, saved)
     merged, states, index = [], {}, 0
-    saved_states, others = _split_state(saved)
     state_keys = foreign.keys_of(list(saved_states.values()))
-    for group, old in zip(groups, saved["param_groups"], strict=True):
-        old_states = [saved_states[key] for key in old["params"]]
-        merged.append(
-            _merged_group(algorithm, group, respell(_settings(algorithm, conversion, old, state_keys)))
-        )
+    for group, old in zip(groups, saved_groups, strict=True):
+        settings = respell(settings_of(algorithm, conversion, old, state_keys))
+        merged.append(_merged_group(algorithm, group, settings))
         if INFERRED_ROLES not in old:  # that run had none, and goes on as it began
             merged[-1].pop(INFERRED_ROLES, None)
-        for position, (param, state) in enumerate(zip(group["params"], old_states, strict=True)):
+        for position, (param, key) in enumerate(zip(group["params"], old["params"], strict=True)):
             name = describe_parameter(group, position, index + position)
-            try:
-                if state and "format_version" not in old:
-                    state = _cleaned(_imported(conversion, state), name)
-                    if state.keys() & algorithm.own_keys:
-                        state.setdefault("step", old.get("step", 0))
-                if state:
-                    states[param] = _loaded_state(algorithm, state, param, merged[-1])
-                if "step" in state:
-                    conversion.adapt(states[param], merged[-1], old)
-            except KeyError as error:
-                raise ValueError(f"{name}: its state lacks {error}") from error
-            except ValueError as error:
-                raise ValueError(f"{name}: {str(error).rstrip('.')}") from error
-        index += len(old_states)
-    if any(map(foreign.may_be_adam, saved["param_groups"])):
+            if state := read_state(algorithm, conversion, saved_states[key], param, merged[-1], old, name):
+                states[param] = state
+        index += len(old["params"])
+    if any(map(foreign.may_be_adam, saved_groups)):
         log.logger.warning(
             "This checkpoint's version of torch saves Adam and AdamW alike, and it is read as AdamW's. "
             "If Adam saved it, its weight_decay now shrinks the weights instead of adding to the gradient."
         )
     return merged, {**states, **copy.deepcopy(others)}
+
+
+def unpack(groups: Sequence[Group], saved: Any) -> tuple[list[Group], dict[Any, Any], dict[Any, Any]]:
+    """Return a state dict's groups in the optimizer's order, its weights' states, and its other state."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        raise ValueError("it is not an optimizer's state dict, which has 'state' and 'param_groups'")
+    saved_groups = matched_by_name(list(map(without_guard, saved["param_groups"])), groups)
+    if mismatch := layout_mismatch(saved_groups, groups):
+        raise ValueError(mismatch)
+    return saved_groups, *_split_state({**saved, "param_groups": saved_groups})
+
+
+def without_guard(saved_group: Group) -> dict[str, Any]:
+    return {key: unguarded(value) for key, value in saved_group.items()}
+
+
+def read_state(
+    algorithm: Algorithm,
+    conversion: Conversion,
+    state: State,
+    param: Tensor,
+    group: Group,
+    old: Group,
+    name: str,
+) -> dict[str, Any]:
+    """Return a copy of a weight's saved state, in the form that ``group`` asks for. ``old`` has saved it."""
+    try:
+        if state and "format_version" not in old:
+            state = _cleaned(_imported(conversion, state), name)
+            if state.keys() & algorithm.own_keys:
+                state.setdefault("step", old.get("step", 0))
+        loaded = _loaded_state(algorithm, state, param, group)
+        if "step" in state:
+            conversion.adapt(loaded, group, old)
+    except KeyError as error:
+        raise ValueError(f"{name}: its state lacks {error}") from error
+    except ValueError as error:
+        raise ValueError(f"{name}: {str(error).rstrip('.')}") from error
+    return loaded
 
 
 def _split_state(saved: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -110,30 +136,35 @@ def layout_mismatch(saved_groups: Sequence[Group], groups: Sequence[Group]) -> s
     )
 
 
-def _settings(
+def name_of(algorithm: Algorithm, conversion: Conversion, old: Group, state_keys: set[str]) -> str:
+    """Name the algorithm that saved a group: this one, if an original of it did."""
+    if "format_version" in old or isinstance(old.get("algorithm"), str):  # export_state_dict names it too
+        return str(old.get("algorithm")).partition("+")[0]
+    return algorithm.name if conversion.is_original(old, state_keys) else foreign.identify(old, state_keys)
+
+
+def settings_of(
     algorithm: Algorithm, conversion: Conversion, old: Group, state_keys: set[str]
 ) -> dict[str, Any]:
+    """Return those of a saved group's settings that replace the constructor's."""
     is_ours = "format_version" in old
     if is_ours and old["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"it has format version {old['format_version']!r}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade mmopt_plugin to load a newer format"
         )
-    if is_ours or isinstance(old.get("algorithm"), str):  # export_state_dict names it too
-        name = str(old.get("algorithm")).partition("+")[0]
-    else:
-        name = (
-            algorithm.name if conversion.is_original(old, state_keys) else foreign.identify(old, state_keys)
-        )
-    if name != algorithm.name:
-        raise ValueError(f"it is the state of another algorithm: {name}, not {algorithm.name}")
+    if (name := name_of(algorithm, conversion, old, state_keys)) != algorithm.name:
+        raise AnotherAlgorithm(f"it is the state of another algorithm: {name}, not {algorithm.name}")
     old = old if is_ours else conversion.import_group(foreign.plain_group(old))
     unsaved = [key for key, value in old.items() if isinstance(value, dict) and not value]
-    return {key: old[key] for key in old if key not in (*_FROM_CONSTRUCTOR, *algorithm.modes, *unsaved)}
+    left_out = *_FROM_CONSTRUCTOR, *algorithm.modes, *unsaved
+    return {key: old[key] for key in old if key not in left_out} | saved_step_scale(old)
 
 
 def _merged_group(algorithm: Algorithm, group: Group, settings: Group) -> dict[str, Any]:
     merged = {**group, **settings, **{key: group[key] for key in _OF_THESE_WEIGHTS if key in group}}
+    if STEP_SCALE not in settings:
+        merged.pop(STEP_SCALE, None)
     if "param_roles" in group and len(merged["param_roles"]) != len(group["params"]):
         merged["param_roles"] = group["param_roles"]
     if isinstance(merged.get("betas"), (list, tuple)):
@@ -204,3 +235,13 @@ def _lost_its_scales(state: State, specs: Mapping[str, StateSpec]) -> str | None
 
 def _copied(value: Any, param: Tensor) -> Any:
     return value.detach().to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def hand_to_shards(
+    algorithm: Algorithm, earlier: Sequence[Tensor], groups: Sequence[Group], states: dict[Any, Any]
+) -> None:
+    """Move the state of each ``earlier`` weight to the DTensor that now has its place, if one does."""
+    places = [(param, group) for group in groups for param in group["params"]]
+    for old, (param, group) in zip(earlier, places, strict=False):
+        if is_dtensor(param) and not is_dtensor(old) and old in states and old.shape == param.shape:
+            states[param] = _loaded_state(algorithm, states.pop(old), param, group)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import itemgetter, mul
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from mmopt_plugin.engine.algorithm import ROUNDING_CHECKS, STORAGE_CHECKS, Algorithm, Group
+from mmopt_plugin.engine.algorithm import ROUNDING_CHECKS, STEP_SCALE, STORAGE_CHECKS, Algorithm, Group
 from mmopt_plugin.engine.conversion import unguarded
 from mmopt_plugin.values import validation
 
@@ -42,18 +42,21 @@ class SettingsReader:
         self._last: list[Settings] = []
         self._last_sizes: list[int] = []
         self._last_values: list[Any] = []
+        self._last_scales: list[float] = []  # unless they are all 1
 
     def read_all(self, groups: Sequence[Group]) -> tuple[list[Settings], list[Any]]:
-        """Return each group's settings and lr. Usually nothing has changed since the last step but the lr."""
+        """Return each group's settings and scaled lr. Usually only the lr has changed since the last step."""
         sizes = list(map(len, groups))
         with suppress(KeyError, RuntimeError, ValueError):  # a setting is gone, or has become an array
             if sizes == self._last_sizes and self._look_up(groups) == self._last_values:
                 lrs = list(map(_LR, groups))
                 if set(map(type, lrs)) == {float} and min(lrs) > _LEAST_LR and sum(lrs) < math.inf:
-                    return self._last, lrs
+                    return self._last, list(map(mul, lrs, self._last_scales)) or lrs
         read = [self.read(group, number) for number, group in enumerate(groups)]
         self._last, self._last_sizes = [settings for settings, _ in read], sizes
         self._last_values = [settings.values for settings in self._last]
+        scales = [settings.group.get(STEP_SCALE, 1) for settings in self._last]
+        self._last_scales = scales if set(scales) != {1} else []
         return self._last, [lr for _, lr in read]
 
     def _look_up(self, groups: Sequence[Group]) -> list[Any]:
@@ -61,11 +64,12 @@ class SettingsReader:
 
     def read(self, group: Group, number: int) -> tuple[Settings, float | Tensor]:
         try:
-            return self.settings_of(group), _learning_rate(group)
+            settings, lr = self.settings_of(group), _learning_rate(group)
         except ValueError as error:
             raise ValueError(
                 f"{self._optimizer_name} cannot step parameter group {number}. {error}"
             ) from None
+        return settings, lr * settings.group[STEP_SCALE] if STEP_SCALE in settings.group else lr
 
     def settings_of(self, group: Group) -> Settings:
         try:

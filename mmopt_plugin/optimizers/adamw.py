@@ -12,10 +12,11 @@ from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.adamw import adamw
 from mmopt_plugin.optimizers import stand_in
 from mmopt_plugin.optimizers.base import arguments
+from mmopt_plugin.optimizers.taking_over import TakesOver, accepts_old_arguments
 from mmopt_plugin.values import validation
 
 
-class AdamW(stand_in.StandIn):
+class AdamW(TakesOver, stand_in.StandIn):
     """torch's AdamW, with bf16 weights that learn, skipped bad gradients, and steps in the backward pass::
 
         m ← β1·m + (1 − β1)·g;   v ← β2·v + (1 − β2)·g²
@@ -34,6 +35,8 @@ class AdamW(stand_in.StandIn):
         cautious: move only the elements whose ``m`` agrees in sign with their gradient, and those
             further (Liang et al. 2024). It takes a second pass, and a bad gradient then skips its whole
             tensor.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -67,6 +70,7 @@ class AdamW(stand_in.StandIn):
     _size_advice = "amsgrad keeps a running maximum, of 4 bytes per parameter. "
     _check_bits = validation.only(32, "for 8-bit state, use AdamW8bit")
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -77,6 +81,7 @@ class AdamW(stand_in.StandIn):
         amsgrad: bool = False,
         *,
         cautious: bool = False,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -95,7 +100,7 @@ class AdamW(stand_in.StandIn):
         super().__init__(params, arguments(locals()))
 
 
-class AdamW8bit(stand_in.StandIn):
+class AdamW8bit(TakesOver, stand_in.StandIn):
     """:class:`AdamW` with both moments in 8 bits: 2 bytes per parameter, at the same settings.
 
     Args:
@@ -112,6 +117,8 @@ class AdamW8bit(stand_in.StandIn):
             further (Liang et al. 2024). It takes a second pass, and a bad gradient then skips its whole
             tensor.
         block_size: at most this many consecutive elements of a row share one scale.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -140,6 +147,7 @@ class AdamW8bit(stand_in.StandIn):
     _algorithm, _conversion = adamw(quantised=True), originals.ADAMW
     _check_bits = stand_in.ONLY_8_BITS
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -154,6 +162,7 @@ class AdamW8bit(stand_in.StandIn):
         *,
         cautious: bool = False,
         block_size: int = 256,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,

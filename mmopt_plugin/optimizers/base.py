@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from mmopt_plugin import log
 from mmopt_plugin.engine import loading
-from mmopt_plugin.engine.algorithm import Algorithm, Group, has_mode, nbytes, trained_rules
+from mmopt_plugin.engine.algorithm import STEP_SCALE, Algorithm, Group, has_mode, nbytes, trained_rules
 from mmopt_plugin.engine.conversion import Conversion, exported, guard
 from mmopt_plugin.engine.engine import Engine
 from mmopt_plugin.engine.flattening import Flattening, OnFlatWeights
@@ -51,6 +51,7 @@ class FusedOptimizer(Optimizer):
     _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"
     _size_advice: ClassVar[str] = ""  # which of its own settings make the state large
     _sized_elements = 0  # of all weights, when the state's size was last looked at
+    _loaded_weights: Sequence[Tensor] = ()  # as of the last load, until the next step
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
         self._start_engine(history or History())
@@ -76,10 +77,12 @@ class FusedOptimizer(Optimizer):
         model: torch.nn.Module,
         settings: Mapping[Tensor, dict[str, Any]],
         form_groups: Callable[[], list[list[Tensor]]],
+        arguments: Mapping[str, Any],
     ) -> str:
         """Add to each weight's settings what only the model can tell, and return a text for the log.
 
-        Our constructors call this. ``form_groups`` fixes their groups by the settings so far.
+        Our constructors call this, with the class's ``arguments``. ``form_groups`` fixes their groups by the
+        settings so far.
         """
         return ""
 
@@ -95,6 +98,8 @@ class FusedOptimizer(Optimizer):
             param_group.clear()
             param_group.update(respelt)
         if self._is_constructed:
+            if isinstance(param_group, dict) and self.param_groups and STEP_SCALE in self.param_groups[0]:
+                param_group.setdefault(STEP_SCALE, self.param_groups[0][STEP_SCALE])
             super().add_param_group(param_group)
             self._after_adding_groups()
         else:
@@ -122,6 +127,8 @@ class FusedOptimizer(Optimizer):
                 del self.found_inf
                 raise loss_scaler_refusal()
             self._backward_hooks.end_iteration()
+        self._follow_sharding()
+        self._loaded_weights = ()
         self._engine.step(self.param_groups, self.state, self._replicas)
         return loss
 
@@ -142,6 +149,8 @@ class FusedOptimizer(Optimizer):
         """
         current = self.param_groups[self._engine.place_of(param, self.param_groups)[0]]
         if param.grad is not None:
+            if param not in self.state:
+                self._follow_sharding()
             self._engine.step_some([param], self.param_groups, self.state)
         self._opt_called = True  # or torch's schedulers would warn that no step was taken
         if (
@@ -164,6 +173,7 @@ class FusedOptimizer(Optimizer):
 
         An original optimizer that would misread it raises at its first step. See ``export_state_dict``.
         """
+        self._follow_sharding()
         saved = super().state_dict()
         for group in saved.get("param_groups", ()):
             group.update({key: _plain(value) for key, value in group.items()})
@@ -195,11 +205,13 @@ class FusedOptimizer(Optimizer):
         def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             try:
                 with outside_inference_mode():
+                    saved = self._converted(self.param_groups, saved)
                     groups, converted = loading.read(
                         self._algorithm, self._conversion, self.param_groups, saved, self._respell
                     )
             except ValueError as error:
-                raise ConfigError(f"{type(self).__name__} cannot load this checkpoint: {error}.") from error
+                message = f"{type(self).__name__} cannot load this checkpoint: {error}."
+                raise ConfigError(message + self._advice_on(error, saved)) from error
             states.update(converted)
             saved_groups.extend(saved["param_groups"])
             return {"state": {}, "param_groups": groups}
@@ -211,6 +223,7 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(dict(state_dict))
         self._announce_new_modes(saved_groups, self.param_groups)
+        self._loaded_weights = [param for group in self.param_groups for param in group["params"]]
         self._after_loading()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -295,6 +308,20 @@ class FusedOptimizer(Optimizer):
 
     def _after_loading(self) -> None:
         pass
+
+    def _converted(self, groups: Sequence[Group], saved: Any) -> Any:
+        """Return the state dict to load into ``groups`` in place of ``saved``."""
+        return saved
+
+    def _advice_on(self, error: ValueError, saved: Any) -> str:
+        """Return what to add to the message of a load that has failed."""
+        return ""
+
+    def _follow_sharding(self) -> None:
+        """Hand loaded state on to the shards that have replaced its weights, as under accelerate's FSDP2."""
+        if self._loaded_weights:
+            with outside_inference_mode():
+                loading.hand_to_shards(self._algorithm, self._loaded_weights, self.param_groups, self.state)
 
 
 def engine_of(optimizer: Optimizer) -> Engine | None:

@@ -14,12 +14,13 @@ from mmopt_plugin import log
 from mmopt_plugin.algorithms import originals
 from mmopt_plugin.algorithms.came import came, check_eps, layout_of, stored_layout
 from mmopt_plugin.engine.algorithm import Group
-from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
+from mmopt_plugin.optimizers.base import arguments
+from mmopt_plugin.optimizers.taking_over import TakesOver, accepts_old_arguments
 
 _WHOSE_RULE = {"matrix": "Sana's", "trailing": "PixArt's and came-pytorch's"}
 
 
-class _CAME(FusedOptimizer):
+class _CAME(TakesOver):
     _algorithm, _conversion = came(bits=32), originals.CAME
     _size_advice = (
         "Of a convolution, factoring='trailing' factors each kernel by itself, factoring='matrix' only a "
@@ -62,7 +63,7 @@ class _CAME(FusedOptimizer):
             c1, _, c3 = (1 - beta ** (step + 1) for beta in group["betas"])
             text += (
                 f": after {step:,} steps, that changes the step size of matrices by a factor of "
-                f"{c3**0.5 / c1:.3g}. Divide the lr by that to keep it"
+                f"{c3**0.5 / c1:.3g}. To keep it, set take_over=True"
             )
         return text
 
@@ -114,6 +115,8 @@ class CAMEWrapper(_CAME):
             further.
         step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
             None, elements whose gradients are steady can move by hundreds of times the lr.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -130,6 +133,7 @@ class CAMEWrapper(_CAME):
         True
     """
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -143,6 +147,7 @@ class CAMEWrapper(_CAME):
         bias_correction: bool = False,
         cautious: bool = False,
         step_limit: float | None = None,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -171,6 +176,8 @@ class CAME8BitWrapper(_CAME):
             further.
         step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
             None, elements whose gradients are steady can move by hundreds of times the lr.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -189,6 +196,7 @@ class CAME8BitWrapper(_CAME):
 
     _algorithm = came(bits=8)
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -204,6 +212,7 @@ class CAME8BitWrapper(_CAME):
         bias_correction: bool = False,
         cautious: bool = False,
         step_limit: float | None = None,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -236,6 +245,8 @@ class CAME(_CAME):
             further.
         step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
             None, elements whose gradients are steady can move by hundreds of times the lr.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -252,6 +263,7 @@ class CAME(_CAME):
         True
     """
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -270,6 +282,7 @@ class CAME(_CAME):
         bias_correction: bool = False,
         cautious: bool = False,
         step_limit: float | None = None,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -312,6 +325,8 @@ class CautiousCAME(_CAME):
             further.
         step_limit: no element moves by more than this many times the lr in one step, decay aside. Under
             None, elements whose gradients are steady can move by hundreds of times the lr.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -331,6 +346,7 @@ class CautiousCAME(_CAME):
     _algorithm = came(bits=None)
     _on_flat_weights = "refused"
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: ParamsT,
@@ -347,6 +363,7 @@ class CautiousCAME(_CAME):
         bias_correction: bool = True,
         cautious: bool = True,
         step_limit: float | None = 1.0,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,7 +19,13 @@ from mmopt_plugin.values import validation
 class StepInBackwardHandle:
     """What :func:`step_in_backward` returns."""
 
-    def __init__(self, optimizer: Optimizer, clip: Clip | None, accumulation_steps: int) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        clip: Clip | None,
+        accumulation_steps: int,
+        is_last: Callable[[], bool] | None = None,
+    ) -> None:
         if not isinstance(optimizer, FusedOptimizer):
             raise TypeError(
                 f"step_in_backward needs one of mmopt_plugin's optimizers, got {type(optimizer).__module__}."
@@ -27,8 +35,9 @@ class StepInBackwardHandle:
             raise RuntimeError(
                 "This optimizer already steps in the backward pass. Call remove() on that handle first."
             )
+        optimizer._follow_sharding()
         self._optimizer = optimizer
-        self._hooks = optimizer._backward_hooks = BackwardHooks(optimizer, clip, accumulation_steps)
+        self._hooks = optimizer._backward_hooks = BackwardHooks(optimizer, clip, accumulation_steps, is_last)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -77,16 +86,24 @@ def step_in_backward(
         >>> optimizer.step()
         >>> handle.remove()
     """
+    is_last = None
     if isinstance(optimizer, getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", ())):
         prepared = vars(optimizer)
         if prepared["scaler"] is not None and prepared["scaler"].is_enabled():
             raise loss_scaler_refusal()
         optimizer = prepared["optimizer"]
+        gradients = prepared["gradient_state"]
         if accumulation_steps is None:
-            accumulation_steps = prepared["gradient_state"].num_steps
+            accumulation_steps = gradients.num_steps
+        # accelerate's FSDP2 reduces the gradients, and so calls the hooks, only in the last micro-batch.
+        if (
+            getattr(prepared["accelerator_state"], "is_fsdp2", False)
+            and accumulation_steps == gradients.num_steps
+        ):
+            is_last = functools.partial(getattr, gradients, "sync_gradients")
     steps = validation.size("accumulation_steps", 1 if accumulation_steps is None else accumulation_steps)
     clip = None if max_grad_norm is None else NormClip(validation.positive("max_grad_norm", max_grad_norm))
-    handle = StepInBackwardHandle(optimizer, clip, steps)
+    handle = StepInBackwardHandle(optimizer, clip, steps, is_last)
     log.logger.info(
         f"{type(optimizer).__name__} steps in the backward pass, and leaves no gradients. So clipping after "
         "backward() does nothing and its norm reads 0: use max_grad_norm and the handle's grad_norm. It "

@@ -18,9 +18,10 @@ from mmopt_plugin.algorithms.muon import MUON, ROLES_IN_MIXED_GROUPS
 from mmopt_plugin.engine.algorithm import INFERRED_ROLES, Group, trained_rules
 from mmopt_plugin.engine.matching import bare_name
 from mmopt_plugin.engine.replicas import Replicas, note_ddps
-from mmopt_plugin.optimizers.base import FusedOptimizer, arguments
+from mmopt_plugin.optimizers.base import arguments
 from mmopt_plugin.optimizers.muon_roles import Role, roles_of, rough_roles
 from mmopt_plugin.optimizers.muon_shapes import roles_by_shape
+from mmopt_plugin.optimizers.taking_over import TakesOver, accepts_old_arguments
 from mmopt_plugin.values import validation
 
 _EXAMPLES = 12
@@ -33,7 +34,7 @@ class Route(NamedTuple):
     matrices: tuple[tuple[int, int], ...] = ()
 
 
-class CautiousMuon(FusedOptimizer):
+class CautiousMuon(TakesOver):
     """Muon for the layers inside a model's blocks and AdamW for the rest, at AdamW's lr, in 1 byte each.
 
     A weight is a matrix, dimension 0 by the rest. A fused one, such as qkv, is split into its parts::
@@ -75,6 +76,8 @@ class CautiousMuon(FusedOptimizer):
         block_size: at most this many consecutive elements of a row share one scale; under AdamW, 256 at
             most.
         min_8bit_size: tensors of two or more dimensions are quantised from this many elements up.
+        take_over: let ``load_state_dict`` continue the run of any CAME, AdamW or Muon, with steps of the
+            size that it had.
         backend: ``"cpu"`` (Numba), ``"triton"`` (GPUs) or ``"reference"`` (plain torch). ``"auto"``
             goes by each weight's device.
         stochastic_rounding: round bf16 and fp16 weights without bias, so that small updates add up.
@@ -97,6 +100,7 @@ class CautiousMuon(FusedOptimizer):
     _infers_blocks = False
     _names: Mapping[int, str] = MappingProxyType({})  # by the weight's id
 
+    @accepts_old_arguments
     def __init__(
         self,
         params: nn.Module | ParamsT,
@@ -118,6 +122,7 @@ class CautiousMuon(FusedOptimizer):
         optim_bits: int = 8,
         block_size: int = 2048,
         min_8bit_size: int = 4096,
+        take_over: bool = False,
         backend: str = "auto",
         stochastic_rounding: bool = True,
         seed: int = 0,
@@ -163,13 +168,15 @@ class CautiousMuon(FusedOptimizer):
         model: nn.Module,
         settings: Mapping[Tensor, dict[str, Any]],
         form_groups: Callable[[], list[list[Tensor]]],
+        arguments: Mapping[str, Any],
     ) -> str:
         """Put each weight's role into its settings, which reach every rank under ZeRO. The user's stay."""
         named = list(model.named_parameters())
         rough, corrected = rough_roles(named, model), roles_of(named, model)
         roles = {weight: _as_chosen(own, corrected[id(weight)]) for weight, own in settings.items()}
-        for weight, own in settings.items():
-            own.update(_keys(_as_chosen(own, rough[id(weight)])))
+        if not arguments.get("take_over"):  # or the groups must stay the old optimizer's
+            for weight, own in settings.items():
+                own.update(_keys(_as_chosen(own, rough[id(weight)])))
         for members in form_groups():
             is_mixed = any(roles[weight] != roles[members[0]] for weight in members)
             for weight in members:

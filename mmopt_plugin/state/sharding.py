@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mmopt_plugin.state.spec import Shape
 
@@ -33,6 +34,16 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     """Gather a tensor from all ranks, which must all call this."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def gathered(tensors: Any, *, copy: bool = False, keeps: bool = True) -> Any:
+    """Make nested tensors whole on the CPU, one at a time. Every process calls this, if only to help."""
+
+    def on_the_cpu(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor.detach())
+        return tensor.to("cpu", copy=copy) if keeps else None
+
+    return tree_map_only(Tensor, on_the_cpu, tensors)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mmopt_plugin import auto_scale_lr
+from mmopt_plugin import auto_scale_lr, shard_model
 from mmopt_plugin.core import (
     FusedOptimizer,
     OptimizerSpec,
@@ -25,7 +25,6 @@ from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.schedule_free import is_schedule_free, set_mode
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.data.batches import effective_batch_size
-from mmopt_plugin.trainer.loop.parallel import shard_modules
 from mmopt_plugin.trainer.models.precision import refuse_if_made_for_fp16
 from mmopt_plugin.trainer.models.transformers import Transformer
 from mmopt_plugin.trainer.process.processes import forked_randomness, local_device
@@ -54,9 +53,13 @@ class Optimization:
             self.lr_scale = auto_scale_lr(self.batch_size, self._optimizer_cfg, **config.auto_lr)
         self.schedule(config.max_steps or 1)  # only to check it: counting an epoch would read the data
 
-    def schedule(self, total_steps: int) -> Callable[[int], float]:
+    def schedule(
+        self, total_steps: int, resumed_at: tuple[int, float] | None = None
+    ) -> Callable[[int], float]:
         arguments = self.config.lr_schedule_args or {}
-        return lr_factor(self.config.lr_schedule, arguments, total_steps, self.lr_scale)
+        return lr_factor(
+            self.config.lr_schedule, arguments, total_steps, self.lr_scale, resumed_at=resumed_at
+        )
 
     def build_optimizer(self, transformer: Transformer) -> tuple[torch.optim.Optimizer, str]:
         """Return the optimizer, and the table of its groups."""
@@ -155,7 +158,7 @@ class Trials:
         growth = sizes.flip(0) ** torch.linspace(1, -1, _STEPS).view(-1, 1, 1)
         gradients = (torch.randn(_STEPS, rows, 16, generator=generator) + 1) * growth
         lr = max(float(self.group["lr"]), 1e-2)  # well above fp32's rounding
-        shard_modules(sharded := _layer(start))
+        shard_model(sharded := _layer(start))
         expected = self._path(_layer(start).weight, gradients, lr=lr).transpose(0, 1)
         expected = Shard.of(sharded.weight).take(expected).transpose(0, 1)
         error = (self._path(sharded.weight, gradients, lr=lr) - expected).norm()

@@ -95,7 +95,9 @@ def _fit(
     state.base_digest = task.base_digest
     if checkpoint:
         state.restore(checkpoint)
-    schedule = optimization.schedule(len(batches))
+    # An earlier release's checkpoint has no lr_factor, and has begun no cool-down either.
+    resumed_at = (start.steps, meta.get("lr_factor", 1.0)) if checkpoint else None
+    schedule = optimization.schedule(len(batches), resumed_at)
     scheduler = task.scheduler(config.flow_shift)
     runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks, scheduler)
     host_log.write_early_lines(runner.logger)
@@ -111,6 +113,7 @@ def _fit(
         runner.logger.info(line)
     if resume:
         _log_resume(runner.logger, resume_from, meta["settings"], run_settings(batches))
+        _warn_of_a_drop(runner.logger, meta.get("lr_factor", 0.0), schedule(start.steps))
     _log_extent(runner.logger, batches)
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
@@ -190,3 +193,11 @@ def _log_resume(logger: MMLogger, path: Path | None, saved: dict[str, str], curr
     for key, value in current.items():
         if saved.get(key, value) != value:
             logger.warning(describe_change(key, saved[key], value))
+
+
+def _warn_of_a_drop(logger: MMLogger, before: float, now: float) -> None:
+    if now < 0.9 * before:
+        logger.warning(
+            f"The schedule drops the lr at once, from {before:.3g} of its peak to {now:.3g}. To cool down "
+            "from here, set lr_schedule='warmup_stable_decay' and lr_schedule_args.decay_start='resume'."
+        )

@@ -76,7 +76,11 @@ class ResumedSettingsHook(Hook):
             )
         cls = type(inner_optimizer(wrapper.optimizer))
         takes_all = "type" in self._keys and is_ours(cls)  # another class of ours has other defaults
-        for key in dict.fromkeys((*_COMMON, *Signature(cls).parameters)):
+        keys = dict.fromkeys((*_COMMON, *Signature(cls).parameters))
+        if getattr(inner_optimizer(wrapper.optimizer), "_takes_over", False):
+            written = _written_keys(runner.cfg)  # the others were the old class's defaults, which stay
+            keys = {key: None for key in keys if key in written or key not in ("lr", "weight_decay")}
+        for key in keys:
             is_everywhere = all(key in group for group in (*schedule.configured, *wrapper.param_groups))
             if not (is_everywhere and (takes_all or key in self._keys)) or key in schedule.changed:
                 continue
@@ -141,6 +145,12 @@ def _edits(saved_text: Any, cfg: Any) -> dict[str, set[str]]:
         changes = {key: there.get(key, set()) ^ here.get(key, set()) for key in {*there, *here}}
         return {key: {path[-1] for path, _ in changed} for key, changed in changes.items() if changed}
     return {"optim_wrapper": {"type"}}
+
+
+def _written_keys(cfg: Any) -> set[str]:
+    wrapper = cfg.get("optim_wrapper") or {}
+    entries = [entry for entry in (wrapper, *wrapper.values()) if isinstance(entry, dict)]
+    return {key for entry in entries for key in entry.get("optimizer") or ()}
 
 
 def _settings_in(node: ast.expr, path: tuple[str, ...] = ("",)) -> Iterator[tuple[tuple[str, ...], str]]:

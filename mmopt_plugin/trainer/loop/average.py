@@ -11,10 +11,10 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
+from mmopt_plugin import gather_state_dict
 from mmopt_plugin.core import Shard, is_dtensor, local
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, up_to_date
-from mmopt_plugin.trainer.loop.parallel import gathered
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ class WeightAverage(Hook):
         for (name, weight), average in zip(self._weights.items(), self._current(), strict=True):
             if is_dtensor(weight):
                 average = Shard.of(weight).wrap(average.to(weight.device), tuple(weight.shape))
-            averages[name] = gathered(average)
+            averages[name] = gather_state_dict(average)
         owed = {"ema_share": self._share} if self._share else {}
         return {"ema_state_dict": averages, "ema_steps": self._steps, **owed}
 

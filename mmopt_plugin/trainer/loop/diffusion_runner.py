@@ -73,6 +73,7 @@ class DiffusionRunner(Runner):
         self.scheduler = scheduler  # the pipeline's, so that an export needs only the checkpoint
         self.state = state
         self.batches = batches
+        self.lr_factor = lr_factor
         self.config_file = config_file
         self.custom_hooks = custom_hooks
         config = state.config
@@ -175,6 +176,7 @@ class DiffusionRunner(Runner):
         checkpoint["meta"] = {
             "iter": steps,
             "samples": progress.samples,
+            "lr_factor": self.lr_factor(steps),
             "buckets": progress.buckets,
             "settings": run_settings(self.batches),
             "split": self.batches.examples.split.as_record(),

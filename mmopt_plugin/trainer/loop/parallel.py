@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from mmengine.dist import is_main_process
 from mmengine.utils import apply_to
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmopt_plugin import log
-from mmopt_plugin.core import Shard, is_dtensor, whole
+from mmopt_plugin import log, shard_model
+from mmopt_plugin.core import Shard, is_dtensor
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.trainer.models.transformers import Transformer
 from mmopt_plugin.trainer.process.processes import local_device
@@ -23,22 +22,18 @@ def place(transformer: Transformer, *, use_fsdp: bool) -> None:
     if torch.backends.mps.is_available():
         log.logger.warning("The trainer does not use Apple's GPU (MPS). It trains on the CPU.")
     if use_fsdp:
-        shard_modules(*transformer.transformer_blocks, transformer)
+        shard(transformer)
     else:
         transformer.to(local_device())
 
 
-def shard_modules(*modules: nn.Module) -> None:
-    """Give each process its rows of their weights, with FSDP2. Inner modules come first."""
+def shard(model: nn.Module) -> None:
+    """Give each process its rows of the weights, with FSDP2."""
     if not dist.is_initialized():
         raise ConfigError("use_fsdp needs torchrun: torchrun --nproc-per-node N tools/train.py --cfg ...")
-    try:
-        from torch.distributed.fsdp import fully_shard
-    except ImportError:
-        raise ConfigError(f"use_fsdp needs torch 2.6 or later, and this is {torch.__version__}.") from None
-    mesh = dist.init_device_mesh(local_device().type, (dist.get_world_size(),))
-    for module in modules:
-        fully_shard(module, mesh=mesh)
+    if torch.__version__ < "2.6":
+        raise ConfigError(f"use_fsdp needs torch 2.6 or later, and this is {torch.__version__}.")
+    shard_model(model)
 
 
 def replicate(model: nn.Module) -> DistributedDataParallel:
@@ -54,25 +49,15 @@ def replicate(model: nn.Module) -> DistributedDataParallel:
     )
 
 
-def gathered(tensors: Any, *, copy: bool = False) -> Any:
-    """Make nested tensors whole, one at a time. Every process calls this, and the first gets them."""
-
-    def on_the_cpu(tensor: Tensor) -> Tensor | None:
-        tensor = whole(tensor.detach())
-        return tensor.to("cpu", copy=copy) if is_main_process() else None
-
-    return apply_to(tensors, torch.is_tensor, on_the_cpu)
-
-
 def sharded_like(weight: Any, state: Any) -> Any:
     """Shard a weight's whole state, as one of torch's optimizers would have made it under FSDP2."""
     if not is_dtensor(weight):
         return state
-    shard = Shard.of(weight)
+    part = Shard.of(weight)
 
     def placed(tensor: Tensor) -> Tensor:
         if tensor.shape == weight.shape:
-            return shard.wrap(shard.take(tensor).to(weight.device, copy=True), shard.shape)
-        return type(weight).from_local(tensor.to(weight.device, copy=True), shard.mesh)  # a replica
+            return part.wrap(part.take(tensor).to(weight.device, copy=True), part.shape)
+        return type(weight).from_local(tensor.to(weight.device, copy=True), part.mesh)  # a replica
 
     return apply_to(state, lambda value: torch.is_tensor(value) and value.dim() > 0, placed)

@@ -12,6 +12,7 @@ import torch
 from mmengine.optim import OptimWrapper
 from torch import Tensor
 
+from mmopt_plugin import gather_state_dict
 from mmopt_plugin.core import FusedOptimizer, Shard, local
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.optim_wrapper import settings_of_groups
@@ -20,7 +21,7 @@ from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.average import WeightAverage, restored_afterwards
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint
 from mmopt_plugin.trainer.loop.hooks import HistoryHook
-from mmopt_plugin.trainer.loop.parallel import gathered, sharded_like
+from mmopt_plugin.trainer.loop.parallel import sharded_like
 from mmopt_plugin.trainer.models.lora import adapter_weights
 from mmopt_plugin.trainer.models.trainable import trained_weights
 from mmopt_plugin.trainer.models.transformers import Transformer, architecture_of
@@ -67,11 +68,11 @@ class TrainingState:
         """Return a checkpoint. Every process calls this together, and the first gets the whole tensors."""
         optimizer = self.optim_wrapper.optimizer
         with self._optimizer_in_eval():
-            weights = gathered(self._saved_weights(), copy=is_schedule_free(optimizer))
-            optimizer_state = optimizer.state and gathered(self._optimizer_state_by_name())
+            weights = gather_state_dict(self._saved_weights(), copy=is_schedule_free(optimizer))
+            optimizer_state = optimizer.state and gather_state_dict(self._optimizer_state_by_name())
         optional = {
             "optimizer": optimizer_state,
-            "training_weights": gathered(self._training_weights()),
+            "training_weights": gather_state_dict(self._training_weights()),
             "lora": self.config.lora,
             "base_digest": self.base_digest,
             "frozen": self._frozen(),
@@ -153,12 +154,19 @@ class TrainingState:
         current_class = _class_name(optimizer)
         # Ours check and convert each other's state.
         converts = all(name.startswith("mmopt_plugin.") for name in (saved_class, current_class))
-        if saved_class != current_class and not converts:
+        takes_over = getattr(optimizer, "_takes_over", False)
+        if saved_class != current_class and not (converts or takes_over):
             raise ConfigError(
                 f"optimizer.type is {current_class}, but the checkpoint holds the state of {saved_class}."
+                + " To continue a CAME, an AdamW or a Muon, set optimizer.take_over=True."
+                * hasattr(optimizer, "_takes_over")
             )
+        if takes_over and "lr" not in self.config.optimizer:
+            raise ConfigError("optimizer.lr is missing. With take_over, it is the lr that the run has had.")
         # torch takes hyperparameters from the checkpoint, which would silently undo an edit of the config.
         configured = {*inspect.signature(type(optimizer)).parameters, *self.config.optimizer} - {"params"}
+        if takes_over and "weight_decay" not in self.config.optimizer:  # the old class's default stays
+            configured.remove("weight_decay")
         settings = [{key: each[key] for key in configured & each.keys()} for each in optimizer.param_groups]
         try:
             optimizer.load_state_dict(self._regrouped(saved))
