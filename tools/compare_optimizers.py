@@ -31,6 +31,9 @@ from tools.comparison.entrants import ENTRANTS
 from tools.comparison.fashion import DEBIAN_FOLDER, FashionDiffusion
 from tools.comparison.plots import save_curves, save_samples
 from tools.comparison.runs import RunFolder
+from tools.comparison.switching import compare_switches
+
+_SWITCHING, _STEPS_BEFORE_THE_SWITCH = "take-over", 800
 
 
 def compare(
@@ -38,6 +41,12 @@ def compare(
 ) -> str:
     sections, from_scratch = [], {}
     for task in tasks:
+        if task == _SWITCHING:
+            work_dir.mkdir(parents=True, exist_ok=True)
+            sana = dataclasses.replace(CONTESTS["sana"].task, folder=pictures)  # type: ignore[type-var]
+            curves = compare_switches(sana, _STEPS_BEFORE_THE_SWITCH, work_dir / "take_over.png")
+            sections.append(tables.by_step(task, curves))
+            continue
         contest = (CONTESTS | ITERATION_TRIALS)[task]
         data = contest.task
         data = dataclasses.replace(data, folder=pictures) if isinstance(data, FashionDiffusion) else data
@@ -68,7 +77,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, tasks = parser.add_argument, [*CONTESTS, *ITERATION_TRIALS]
+    add, tasks = parser.add_argument, [*CONTESTS, *ITERATION_TRIALS, _SWITCHING]
     add("--work-dir", type=Path, default=Path("work_dirs/compare_optimizers"))
     add("--tasks", nargs="+", choices=tasks, default=tasks, metavar="NAME", help="of %(choices)s")
     add("--fashion-mnist", type=Path, default=DEBIAN_FOLDER, metavar="DIR", help="its four published files")

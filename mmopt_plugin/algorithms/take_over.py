@@ -259,7 +259,6 @@ def _translated(
     """Return a weight's state for ``rule``. What fits already stays, as CAME's confidence between CAMEs."""
     required = {name: spec.shape for name, spec in rule.state.items() if not spec.optional}
     if source is target and all(_shape_of(state.get(name)) == shape for name, shape in required.items()):
-        target.conversion.adapt(state, group, {**was, "format_version": None})
         return state
     others = {key: value for key, value in state.items() if key not in source.algorithm.own_keys}
     own = target.state_from(source.moments(state, was), state["step"], group, rule)

@@ -22,7 +22,8 @@ from mmopt_plugin.state.sharding import local
 from mmopt_plugin.state.spec import scale_key
 
 FIELDS = (
-    # Addresses. Each full-size state has its scales; the small states are fp32.
+    # Addresses. Each full-size state has its scales; the small states are fp32. On a GPU, `partials` is an
+    # offset in the batch's buffer.
     *("weight", "grad", "work", "state_0", "scales_0", "state_1", "scales_1"),
     *("small_0", "small_1", "small_2", "small_3"),
     *("sums_0", "sums_1", "partials", "scratch", "outcome"),
@@ -105,12 +106,12 @@ def sizes(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> dic
     }
 
 
-def describe(info: ParamInfo, flat_columns: int, rows_per_tile: RowsPerTile) -> TableRow:
-    """Make a weight's row, and allocate its scratch and its tiles' partial sums."""
-    fields, rule = sizes(info, flat_columns, rows_per_tile), info.rule
+def describe(info: ParamInfo, fields: dict[str, int], *, with_partials: bool) -> TableRow:
+    """Make a weight's row from its ``sizes``, with its scratch and perhaps its tiles' partial sums."""
+    rule = info.rule
     # Scratch is PITCH scalars; a matrix adds two vectors over its columns and two over its rows.
     scratch = PITCH + rule.by_matrix * 2 * (padded(fields["columns"]) + padded(fields["rows"]))
-    workspace = info.outcome.new_zeros(scratch + fields["tiles"] * max(map(len, info.sums)))
+    workspace = info.outcome.new_zeros(scratch + with_partials * fields["tiles"] * max(map(len, info.sums)))
 
     tensors = {"weight": info.weight, "outcome": info.outcome, "scratch": workspace}
     tensors.update({f"sums_{index}": sums for index, sums in enumerate(info.sums)})

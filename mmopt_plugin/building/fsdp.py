@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from mmopt_plugin.optimizers.base import FusedOptimizer
-from mmopt_plugin.state.sharding import gathered
+from mmopt_plugin.state.sharding import gathered, is_dtensor
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -38,13 +39,16 @@ def shard_model(model: _Model, optimizer: Optimizer | None = None) -> _Model:
     names = {weight: name for name, weight in model.named_parameters()}
     mesh = dist.init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", (dist.get_world_size(),))
     for module in (*_blocks(model), model):
+        replaced = [weight for weight in module.parameters() if not is_dtensor(weight)]
         fully_shard(module, mesh=mesh)
+        for weight in replaced:  # they are whole and on the card now, where any reference would keep them
+            weight.data = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
     if type(model).__call__ is not nn.Module.__call__:  # Sana's calls forward itself, and so skips all hooks
         register_fsdp_forward_method(model, "forward")
     for buffer in model.buffers():  # as DDP does, since each process may have drawn its own
         dist.broadcast(buffer, src=0)
     if optimizer is not None:
-        optimizer._loaded_weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        optimizer._note_places()
         for group in optimizer.param_groups:
             group["params"] = [model.get_parameter(names[w]) if w in names else w for w in group["params"]]
         optimizer._follow_sharding()

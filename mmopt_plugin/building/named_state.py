@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin.building.freezing import FrozenWeights
 from mmopt_plugin.building.groups import scheduled_fields
@@ -46,7 +47,8 @@ class NamedState:
     def __init__(
         self, optimizer: Optimizer, names: dict[Tensor, str], frozen: FrozenWeights | None, names_groups: bool
     ) -> None:
-        self._names, self._frozen = names, frozen
+        # Weakly, or a weight that FSDP2 has replaced by its shard would stay on the card, whole.
+        self._names, self._frozen = WeakIdKeyDictionary(names), frozen
         self._group_names = {
             index: names[group["params"][0]]
             for index, group in enumerate(optimizer.param_groups if names_groups else ())

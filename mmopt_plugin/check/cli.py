@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import itertools
+import logging
 import math
 import platform
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
+from mmopt_plugin import log
 from mmopt_plugin.check import agreement, speed, timing
 from mmopt_plugin.optimizers import OPTIMIZERS
 
 _MUON = "CautiousMuon"
-_MAIN_CLASSES = ("CAMEWrapper", "CAME8BitWrapper", "CautiousCAME", _MUON, "AdamW", "AdamW8bit", "Lion")
+_MAIN_CLASSES = ("CautiousCAME", _MUON, "AdamW8bit", "CAME8BitWrapper", "AdamW", "Lion")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _COLUMNS = ("optimizer", "weights", "back end", "against the reference", "why this back end")
 # Triton's distribution has another name in some builds of torch.
@@ -62,12 +66,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         out = _Report(args.markdown)
     except OSError as error:
         parser.error(f"--markdown: cannot write {args.markdown}: {error.strerror}")
-    deadline = time.monotonic() + args.seconds
+    deadline = (began := time.monotonic()) + args.seconds
 
     out.say(
         f"# mmopt_plugin check\n\n- {_versions()}\n- {args.device}: {timing.describe_machine(args.device)}"
     )
-    names = sorted(dict.fromkeys(args.optimizers), key=lambda name: name not in _MAIN_CLASSES)
+    names = sorted(dict.fromkeys(args.optimizers), key=(*_MAIN_CLASSES, *OPTIMIZERS).index)
     failed, skipped = [], []
 
     def row(name: str, dtype: str) -> Sequence[str]:
@@ -79,24 +83,30 @@ def main(argv: Sequence[str] | None = None) -> int:
             failed.append(f"{name} in {dtype}")
         return name, dtype, finding.backend, finding.verdict, finding.reason
 
-    for position, dtype in enumerate(dict.fromkeys(args.dtypes)):
-        out.table(f"Back ends for {dtype} weights", _COLUMNS, (row(name, dtype) for name in names))
-        # Before the other dtypes, whose kernels may take all the time that is left to compile.
-        if position == 0 and not args.no_timing:
-            until = min(deadline, time.monotonic() + args.seconds / 4)  # on a busy machine, it would take all
-            _time(out, [name for name in names if name in _MAIN_CLASSES] or names, args.device, until)
+    # What matters most comes first, since compiling the other kernels may take all the time that is left.
+    first, *dtypes = dict.fromkeys(args.dtypes)
+    main = [name for name in names if name in _MAIN_CLASSES] or names
+    out.table(f"Back ends for {first} weights", _COLUMNS, (row(name, first) for name in main))
+    if not args.no_timing and time.monotonic() < deadline:
+        _time(out, main, first, args.device, deadline)
+    if rest := [(name, first) for name in names[len(main) :]] + [(n, d) for d in dtypes for n in names]:
+        out.table("Back ends for other classes and weights", _COLUMNS, itertools.starmap(row, rest))
 
-    out.say("\n## Result\n")
+    out.say(f"\n## Result, after {time.monotonic() - began:.0f} s\n")
     out.say(f"FAILED: {', '.join(failed)}." if failed else "No disagreement with the reference was found.")
     if skipped:
         out.say(
             f"{len(skipped)} rows were not checked within {args.seconds:g} s. Compiled kernels are cached, "
             "so a second run gets further; --seconds inf checks them all."
         )
+    if args.markdown:
+        print(f"This report is in {args.markdown}.", file=sys.stderr)
     return 1 if failed else 0
 
 
-def _time(out: _Report, names: Sequence[str], device: str, deadline: float) -> None:
+def _time(out: _Report, names: Sequence[str], dtype: str, device: str, deadline: float) -> None:
+    level = log.logger.level
+    log.logger.setLevel(logging.ERROR)  # its advice is for whoever trains, and would break up the tables
     try:
         if _MUON in names:  # it is no pass over memory, so it has other weights and its own peers
             shapes = speed.muon_shapes(device)
@@ -104,12 +114,13 @@ def _time(out: _Report, names: Sequence[str], device: str, deadline: float) -> N
             out.table(title, speed.MUON_COLUMNS, speed.muon_rows(shapes, device))
         if others := [name for name in names if name != _MUON]:
             shapes = speed.shapes_for(device)
-            title = (
-                f"Speed on {sum(map(math.prod, shapes)) / 1e6:.1f} M fp32 parameters in transformer blocks"
-            )
-            out.table(title, speed.COLUMNS, speed.rows(others, shapes, device, deadline))
+            size = f"{sum(map(math.prod, shapes)) / 1e6:.1f} M {dtype} parameters"
+            title = f"Speed, and bytes per parameter, on {size} in Sana's blocks of width {shapes[0][0]}"
+            out.table(title, speed.COLUMNS, speed.rows(others, shapes, _DTYPES[dtype], device, deadline))
     except Exception as error:  # such as a card that another program has filled; the verdict must still come
         out.say(f"\nThe timing stopped early. {type(error).__name__}: {error}")
+    finally:
+        log.logger.setLevel(level)
 
 
 def _versions() -> str:
@@ -149,11 +160,22 @@ def _parser() -> argparse.ArgumentParser:
         help=f"default: {', '.join(OPTIMIZERS)}",
     )
     check.add_argument(
-        "--dtypes", nargs="+", choices=_DTYPES, default=["fp32", "bf16"], help="default: fp32 bf16"
+        "--dtypes",
+        nargs="+",
+        choices=_DTYPES,
+        default=["bf16", "fp32"],
+        help="the first is timed (default: bf16 fp32)",
     )
     check.add_argument(
-        "--seconds", type=float, default=90, help="start nothing new after this long (default: %(default)s)"
+        "--seconds", type=float, default=240, help="start nothing new after this long (default: %(default)s)"
     )
     check.add_argument("--no-timing", action="store_true", help="only compare with the reference")
-    check.add_argument("--markdown", type=Path, metavar="FILE", help="also write the report to this file")
+    check.add_argument(
+        "--markdown",
+        type=Path,
+        nargs="?",
+        const=Path("mmopt_check.md"),
+        metavar="FILE",
+        help="also write the report to this file, or to %(const)s",
+    )
     return parser

@@ -64,3 +64,28 @@ def describe_machine(device: str) -> str:
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     capability = torch.backends.cpu.get_cpu_capability()
     return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+class _ReadyGradient(torch.autograd.Function):
+    """A layer whose backward pass hands over a finished gradient, and so costs next to nothing itself."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, param: Tensor, grad: Tensor, is_copied: bool) -> Tensor:
+        ctx.grad, ctx.is_copied = grad, is_copied
+        return loss.view(())
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        # Autograd keeps a new alias without copying it.
+        return loss_grad, ctx.grad.clone() if ctx.is_copied else ctx.grad.detach(), None, None
+
+
+def backward_pass(params: Sequence[Tensor], grads: Sequence[Any], *, copies: bool = False) -> Step:
+    """Make a real backward pass, in which the gradients arrive one by one, from the last to the first.
+
+    With ``copies``, each takes memory of its own as it arrives, as a model's would.
+    """
+    loss = params[0].new_zeros(())
+    for param, grad in zip(params, grads, strict=True):
+        loss, param.grad = _ReadyGradient.apply(loss, param, grad, copies), None
+    return lambda: loss.backward(retain_graph=True)

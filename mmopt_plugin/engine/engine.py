@@ -61,7 +61,7 @@ class Engine:
         self._trained = 0
 
         self._infos: dict[int, ParamInfo] = {}  # by the parameter's id
-        self._buckets: dict[ParamInfo | None, Bucket] = {}  # by their first weight
+        self._buckets: dict[ParamInfo | None, Bucket] = {}  # by their first weight, the stalest first
         self._owners: dict[int, Tensor] = {}  # by the weight's address
 
     def info_of(self, param: Tensor) -> ParamInfo | None:
@@ -173,9 +173,18 @@ class Engine:
             bucket = Bucket(self.algorithm, self._current_infos(params, settings, groups, states))
             inputs = bucket.check(grads, settings, states)
             assert inputs is not None
-        self._buckets[bucket.infos[0]] = bucket
+        self._keep(bucket)
         bucket.step(*inputs, settings, lrs, replicas.meet(bucket.infos) if replicas else None)
         self.history.stepped.update(bucket.indices)
+
+    def _keep(self, bucket: Bucket) -> None:
+        """Keep a bucket for its next step, and drop the stalest: a changing set of experts makes new ones."""
+        is_new = self._buckets.pop(bucket.infos[0], None) is not bucket
+        self._buckets[bucket.infos[0]] = bucket
+        if is_new and len(bucket.infos) > 1:
+            held = sum(len(each.infos) for each in self._buckets.values())
+            while held > 2 * len(self._params):
+                held -= len(self._buckets.pop(next(iter(self._buckets))).infos)
 
     def _current_infos(
         self, params: list[Tensor], settings: list[Settings], groups: Sequence[Group], states: States

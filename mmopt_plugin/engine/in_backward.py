@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import NoneType
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mmopt_plugin import log
 from mmopt_plugin.engine.clipping import Clip
+from mmopt_plugin.engine.streams import GradientStreams
 from mmopt_plugin.state.sharding import is_dtensor, local
 
 # A larger bucket needs fewer launches, and fills a GPU better. A smaller one holds fewer gradients.
@@ -69,7 +69,7 @@ class BackwardHooks:
         self._whole: dict[int, Tensor] = {}  # the weights whose gradients are, or were, complete
         self._waiting: list[Tensor] = []  # those of them that have not stepped
         self._waiting_bytes = 0
-        self._streams: set[Any] = set()
+        self._streams = GradientStreams()
         self._end_of_backward: weakref.ref[Callable[..., None]] | None = None
         self._is_discarded = False  # zero_grad() came after weights had stepped
         self._lrs: list[Any] = []
@@ -159,6 +159,7 @@ class BackwardHooks:
             return
         with self._lock:
             self._taken.discard(id(param))
+            self._streams.note(param)
             if self._end_of_backward and not self._end_of_backward():
                 self._abandon_iteration()  # autograd has dropped the callback uncalled, after an error
             if id(param) in self._whole or self._is_discarded:
@@ -191,8 +192,6 @@ class BackwardHooks:
         self._whole[id(param)] = param
         self._waiting.append(param)
         self._waiting_bytes += self._sizes[id(param)]
-        if param.is_cuda:
-            self._streams.add(torch.cuda.current_stream(param.device))
         if not may_be_read and self._waiting_bytes >= self._budget:
             self._step_waiting()
 
@@ -233,28 +232,13 @@ class BackwardHooks:
         if not params:
             return
         try:
-            with self._joining_streams():
+            with self._streams.joined(params):
                 if self.clip:
                     self.clip.clip(optimizer, params)
                 optimizer._engine.step_some(params, optimizer.param_groups, optimizer.state)
         finally:  # Ctrl-C takes effect after the step, and must not leave gradients to be used again
             for param in params:
                 param.grad = None
-
-    @contextlib.contextmanager
-    def _joining_streams(self) -> Iterator[None]:
-        """Make the step and the streams of its gradients wait for each other.
-
-        Gradients may come from other streams, as FSDP2's do. Only the device waits, never the host.
-        """
-        current = {device: torch.cuda.current_stream(device) for device in {s.device for s in self._streams}}
-        others = [(stream, current[stream.device]) for stream in self._streams - set(current.values())]
-        self._streams = set(current.values())  # the next bucket continues this one's sums
-        for other, own in others:
-            own.wait_stream(other)
-        yield
-        for other, own in others:  # or it could reuse a freed gradient's memory too early
-            other.wait_stream(own)
 
     def _stepped(self) -> list[Tensor]:
         whole = list(self._whole.values())

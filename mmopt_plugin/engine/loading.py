@@ -238,7 +238,7 @@ def _copied(value: Any, param: Tensor) -> Any:
 
 
 def hand_to_shards(
-    algorithm: Algorithm, earlier: Sequence[Tensor], groups: Sequence[Group], states: dict[Any, Any]
+    algorithm: Algorithm, earlier: Sequence[Any], groups: Sequence[Group], states: dict[Any, Any]
 ) -> None:
     """Move the state of each ``earlier`` weight to the DTensor that now has its place, if one does."""
     places = [(param, group) for group in groups for param in group["params"]]

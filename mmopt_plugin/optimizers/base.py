@@ -51,7 +51,7 @@ class FusedOptimizer(Optimizer):
     _on_flat_weights: ClassVar[OnFlatWeights] = "like the original"
     _size_advice: ClassVar[str] = ""  # which of its own settings make the state large
     _sized_elements = 0  # of all weights, when the state's size was last looked at
-    _loaded_weights: Sequence[Tensor] = ()  # as of the last load, until the next step
+    _state_owners: Sequence[Tensor | None] = ()  # by place, from a load until the next step
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], history: History | None = None) -> None:
         self._start_engine(history or History())
@@ -128,7 +128,7 @@ class FusedOptimizer(Optimizer):
                 raise loss_scaler_refusal()
             self._backward_hooks.end_iteration()
         self._follow_sharding()
-        self._loaded_weights = ()
+        self._state_owners = ()
         self._engine.step(self.param_groups, self.state, self._replicas)
         return loss
 
@@ -223,7 +223,7 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(dict(state_dict))
         self._announce_new_modes(saved_groups, self.param_groups)
-        self._loaded_weights = [param for group in self.param_groups for param in group["params"]]
+        self._note_places()
         self._after_loading()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -317,11 +317,19 @@ class FusedOptimizer(Optimizer):
         """Return what to add to the message of a load that has failed."""
         return ""
 
+    def _note_places(self) -> None:
+        """Remember where the weights with state stand, in case shards replace them."""
+        weights = (param for group in self.param_groups for param in group["params"])
+        self._state_owners = (
+            [param if param in self.state else None for param in weights] if self.state else ()
+        )
+
     def _follow_sharding(self) -> None:
         """Hand loaded state on to the shards that have replaced its weights, as under accelerate's FSDP2."""
-        if self._loaded_weights:
+        if self._state_owners:
             with outside_inference_mode():
-                loading.hand_to_shards(self._algorithm, self._loaded_weights, self.param_groups, self.state)
+                loading.hand_to_shards(self._algorithm, self._state_owners, self.param_groups, self.state)
+            self._note_places()
 
 
 def engine_of(optimizer: Optimizer) -> Engine | None:

@@ -73,8 +73,8 @@ class TakesOver(FusedOptimizer):
         return converted
 
     def _advice_on(self, error: ValueError, saved: Any) -> str:
-        if isinstance(error, loading.AnotherAlgorithm) and take_over.source_of(saved):
-            return " To continue that run with this optimizer, set take_over=True."
+        if isinstance(error, loading.AnotherAlgorithm) and (source := take_over.source_of(saved)):
+            return f" To continue that {source}'s run with this optimizer, set take_over=True."
         return " take_over=True continues a CAME, an AdamW or a Muon." * (
             self._takes_over and isinstance(error, loading.AnotherAlgorithm)
         )

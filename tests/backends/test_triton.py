@@ -20,6 +20,7 @@ from support.optimizer_cases import (
     weights,
 )
 
+import mmopt_plugin
 from mmopt_plugin.backends import choice
 from mmopt_plugin.engine import engine, first_use
 from mmopt_plugin.optimizers import report
@@ -229,3 +230,19 @@ def test_the_check_passes_at_the_size_that_a_gpu_gets(name, backend, unverified,
     monkeypatch.setitem(first_use._ROWS, "cpu", first_use._ROWS["cuda"])
     run = Run(BY_NAME[name], backend, [(20, 4), (9, 40), (7,)], torch.bfloat16).steps(1)
     assert report.backends(run.optimizer) == {"triton": 447}
+
+
+@on_triton
+def test_slices_of_a_batch_change_no_bit(backend, monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        params = [torch.randn(rows, 1100, device=backend.device) for rows in (40, 20, 30)]
+        optimizer = mmopt_plugin.CautiousCAME(params, backend="triton")
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+        return params
+
+    expected = trained()
+    monkeypatch.setattr(batch, "_SLICE_TILES", 2)
+    torch.testing.assert_close(trained(), expected, rtol=0, atol=0)

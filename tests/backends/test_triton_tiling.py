@@ -76,9 +76,12 @@ def test_a_rank_of_eight_has_many_even_tiles(name):
 
 @pytest.mark.parametrize("ranks", [1, 2, 8, 64])
 def test_partial_sums_take_little_room_on_any_rank(ranks):
-    infos = [slot_of("CAMEWrapper", shape, ranks) for shape in SANA_BLOCK]
-    floats = sum(len(tile_sizes(info)) * len(info.sums[0]) for info in infos)
-    assert floats <= 0.017 * sum(map(math.prod, SANA_BLOCK))
+    """They are those of one slice at a time, out of all of Sana-1.6B."""
+    infos = 20 * [slot_of("CAMEWrapper", shape, ranks) for shape in SANA_BLOCK]
+    tiles = np.array([len(tile_sizes(info)) for info in infos])
+    edges = np.cumsum([0, *tiles * [len(info.sums[0]) for info in infos]])
+    floats = max(edges[end] - edges[start] for start, end in batch._slices(edges, tiles.sum()))
+    assert floats <= 0.017 * 20 * sum(map(math.prod, SANA_BLOCK))
 
 
 @pytest.mark.parametrize("name", [*WITH_ROWS, "AdamW"])

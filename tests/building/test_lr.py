@@ -174,3 +174,52 @@ def test_a_schedule_resumes_under_weights_only():
 def test_schedule_mistakes(config, message):
     with pytest.raises(ConfigError, match=message):
         build_lr_scheduler(config, sgd(), range(5), 0.5)
+
+
+def wsd_lrs(steps, saved=None, **args):
+    """The lrs of a run of 20 steps, and its scheduler's state after them."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    config = dict(lr_schedule="warmup_stable_decay", lr_schedule_args=args, num_epochs=1)
+    scheduler, lrs = build_lr_scheduler(config, optimizer, range(20)), []
+    if saved:
+        scheduler.load_state_dict(saved)
+    for _ in range(steps):
+        lrs += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    return lrs, scheduler.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (dict(num_warmup_steps=2), [0, 0.5, *[1] * 17, 0.5, 0, 0]),
+        (dict(num_decay_steps=4, min_lr_ratio=0.2), [*[1] * 17, 0.8, 0.6, 0.4, 0.2, 0.2]),
+        (dict(decay_start="16"), [*[1] * 17, 0.75, 0.5, 0.25, 0, 0]),
+        (dict(decay_start=2, num_decay_steps=2), [1, 1, 1, 0.5, 0, 0]),
+        (dict(decay_start="resume"), [1] * 22),
+    ],
+)
+def test_warm_up_stable_decay(args, expected):
+    assert wsd_lrs(len(expected), **args)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (dict(decay_start="resume"), [1, 0.8, 0.6, 0.4, 0.2, 0]),
+        (dict(decay_start="resume", num_decay_steps=4), [1, 0.75, 0.5, 0.25, 0, 0]),
+        (
+            dict(num_decay_steps=12),
+            [1, 0.8, 0.6, 0.4, 0.2, 0],
+        ),  # its start has passed, and the lr must not drop
+        (dict(num_decay_steps=2), [1, 1, 1, 1, 0.5, 0]),
+    ],
+)
+def test_a_cool_down_starts_at_any_checkpoint_and_goes_on_at_later_ones(args, expected):
+    _, saved = wsd_lrs(15, decay_start="resume")
+    lrs = []
+    for _ in range(3):
+        more, saved = wsd_lrs(2, saved, **args)
+        lrs += more
+    assert lrs == pytest.approx(expected)

@@ -33,6 +33,8 @@ def test_two_ranks_step_and_resume_as_one_in_the_kernels(dtype, ranks):
 def test_accelerate_saves_and_resumes(tmp_path):
     with Ranks(2) as ranks:
         assert ranks.run(on_rank.check_accelerate, tmp_path) == [None, None]
+        for take_over in (False, True):
+            assert ranks.run(on_rank.check_resume_before_prepare, take_over) == [None, None]
 
 
 def test_a_runner_resumes_on_as_many_ranks_or_fewer(tmp_path):

@@ -31,6 +31,7 @@ def cells(text, name):
 @pytest.fixture
 def small_card(monkeypatch):
     monkeypatch.setattr(speed, "shapes_for", lambda device: speed.shapes_within(0, 1))
+    monkeypatch.setattr(speed, "muon_shapes", lambda device: [(64, 64), (160, 64)])
 
 
 @sampled(
@@ -51,7 +52,7 @@ def test_the_report_and_its_markdown(tmp_path, capsys, small_card):
     assert f"torch {torch.__version__}" in text
     checked, timed = cells(text, "Lion")
     assert checked[:2] == ["fp32", "cpu"] and checked[2].startswith("agrees")
-    assert (timed[0], timed[-1]) == ("cpu", "4.00") and float(timed[2]) > 0
+    assert (timed[0], timed[4]) == ("cpu", "4.00") and float(timed[2]) > 0 < float(timed[3])
     assert cells(text, "torch's fused AdamW") and cells(text, "came-pytorch")
 
 
@@ -160,8 +161,22 @@ def test_a_gpu_is_waited_for_on_both_sides_of_a_step(monkeypatch):
     assert events == ["wait", "step", "wait"]
 
 
-def test_muon_is_timed_with_both_iterations(capsys, monkeypatch):
-    monkeypatch.setattr(speed, "_CPU_MUON_BYTES", 0)
+def test_muon_is_timed_with_both_iterations(capsys, small_card):
     assert main([*LION, "--optimizers", "CautiousMuon"]) == 0
     text = capsys.readouterr().out
     assert float(cells(text, "CautiousMuon")[1][0]) > 0 and float(cells(text, "with ns_steps=5")[0][0]) > 0
+
+
+@pytest.mark.gpu
+def test_the_report_of_a_card_has_all_that_we_need(tmp_path, monkeypatch, small_card):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(speed, "_REPEATS", 1)
+    monkeypatch.setattr(speed, "_MUON_REPEATS", 1)
+    options = "--optimizers CautiousCAME CautiousMuon --dtypes bf16 --seconds inf"
+    assert main(["check", "--markdown", *options.split()]) == 0
+    text = (tmp_path / "mmopt_check.md").read_text(encoding="utf-8")
+    (_, backend, verdict, _), (timed_backend, *figures) = cells(text, "CautiousCAME")
+    assert backend == timed_backend == "triton" and verdict.startswith("agrees")
+    *times, state, peak, peak_in_backward = map(float, figures)
+    assert min(times) > 0 and 1 < state < 4 and 4 + state <= peak and 2 + state <= peak_in_backward
+    assert float(cells(text, "CautiousMuon")[1][1]) > 0 and cells(text, "torch's Muon")[0][1] == "1.00"

@@ -1,14 +1,15 @@
 """The manual's changes to PixArt's and Sana's configs and scripts do what it says."""
 
-import copy
-import textwrap
+import types
 
 import pytest
 import torch
 import yaml
-from accelerate.state import AcceleratorState
+from came_pytorch import CAME
 from mmengine import Config
-from support.manual import example
+from support import their_scripts
+from support.manual import example, patched
+from support.processes import Ranks
 from torch import nn
 
 import mmopt_plugin
@@ -16,24 +17,21 @@ from mmopt_plugin.building.hosts import is_installed
 
 pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
 
-# The calls that both scripts make, in their order. A diff's lines replace those that start alike.
-OUTLINE = """
-from accelerate import Accelerator
-accelerator = Accelerator(cpu=True,
-kwargs_handlers=[]
-)
-optimizer = build_optimizer(model, config.optimizer)
-lr_scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
-model = accelerator.prepare(model)
-optimizer, lr_scheduler = accelerator.prepare(optimizer, lr_scheduler)
-def iteration(inputs):
-    optimizer.zero_grad()
-    accelerator.backward(model(inputs).float().square().sum())
-    grad_norm = accelerator.clip_grad_norm_(model.parameters(), config.gradient_clip)
-    held = [param.grad for param in model.parameters() if param.grad is not None]
-    optimizer.step()
-    return grad_norm, held
-"""
+RECIPE = dict(type="CAMEWrapper", lr=1e-4, betas=[0.9, 0.999, 0.9999], eps=["1e-30", "1e-16"])
+SWITCHED = {**RECIPE, **yaml.safe_load(example("sana-muon"))["train"]["optimizer"], "backend": "reference"}
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    their_scripts.save_a_run_of_theirs(file := tmp_path_factory.mktemp("theirs") / "came.pth")
+    return file
 
 
 def build_as_pixart(model, file):
@@ -44,68 +42,84 @@ def build_as_pixart(model, file):
     return build(model, config_class.fromfile(str(file)).optimizer)
 
 
-def edited(diff):
-    lines, at, indent = OUTLINE.splitlines(), 0, ""
-    for line in diff.splitlines():
-        sign, text = line[0], line[1:]
-        if sign == "+":
-            lines.insert(at, textwrap.indent(text, indent))
-            at += 1
-        elif text.startswith("from diffusion."):
-            at, indent = 0, ""
-        else:
-            (at,) = [number for number, own in enumerate(lines) if own.strip()[:11] == text[:11]]
-            indent = "    " * lines.pop(at).startswith(" ")
-            if sign == " ":
-                lines.insert(at, text)
-                at += 1
-    return "\n".join(lines)
+def relative_distance(weights, expected, start):
+    ours, theirs, origin = (
+        torch.cat([w[k].flatten().float() for k in start]) for w in (weights, expected, start)
+    )
+    return float((ours - theirs).norm() / (theirs - origin).norm())
 
 
-@pytest.mark.parametrize("name", ["sana-bf16", "pixart-bf16", "sana-in-backward", "pixart-in-backward"])
-def test_the_changes_that_save_memory(name):
-    from accelerate import InitProcessGroupKwargs
-
-    model, inputs = nn.Linear(64, 128), torch.randn(8, 64).bfloat16()
-    first = copy.deepcopy(model).bfloat16()
-    first(inputs).float().square().sum().backward()
-    true_norm = torch.cat([param.grad.flatten() for param in first.parameters()]).float().norm()
-
-    recipe = dict(optimizer=dict(type="mmopt_plugin.CAME8BitWrapper", lr=1e-2), gradient_clip=0.1)
-    names = dict(torch=torch, model=model, config=Config(dict(recipe, train=recipe)), train_dataloader=None)
-    names.update(build_optimizer=mmopt_plugin.build_optimizer, init_handler=InitProcessGroupKwargs())
-    try:
-        exec(edited(example(name)), names)
-        norm, held = names["iteration"](inputs)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-    assert model.weight.dtype == torch.bfloat16 and not torch.equal(model.weight, first.weight)
-    assert float(norm) == pytest.approx(float(true_norm), rel=1e-2)
-    if name.endswith("bf16"):
-        assert names["accelerator"].ddp_handler.gradient_as_bucket_view
-    else:
-        assert not held
+def by_a_plain_loop(file, updates):
+    """The weights and the gradients' norms of one process that takes each update's samples at once."""
+    saved, model, norms = torch.load(file, weights_only=True), their_scripts.Network(), []
+    model.load_state_dict(saved["model"])
+    optimizer = mmopt_plugin.build_optimizer(model.bfloat16(), SWITCHED)
+    optimizer.load_state_dict(saved["optimizer"])
+    for update in updates:
+        optimizer.zero_grad()
+        model(their_scripts.batch_of(update)).backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 1e9)))
+        optimizer.step()
+    return model.state_dict(), norms
 
 
-@pytest.mark.parametrize("name", ["sana-muon", "pixart-muon"])
-def test_the_lines_for_muon_sort_and_split_the_weights(name, tmp_path):
-    blocks = [nn.ModuleDict(dict(qkv=nn.Linear(8, 24))) for _ in range(2)]
-    model = nn.ModuleDict(dict(x_embedder=nn.Linear(8, 8), blocks=nn.ModuleList(blocks)))
-    if name == "sana-muon":
-        optimizer = mmopt_plugin.build_optimizer(model, yaml.safe_load(example(name))["train"]["optimizer"])
-    else:
-        (tmp_path / "base.py").write_text("optimizer = dict(type='CAMEWrapper', betas=(0.9, 0.999, 0.9999))")
-        (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{example(name)}")
-        optimizer = build_as_pixart(model, tmp_path / "edited.py")
-    twin = copy.deepcopy(model)
-    direct = mmopt_plugin.CautiousMuon(twin, lr=optimizer.param_groups[0]["lr"])
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        ours.grad = theirs.grad = torch.randn_like(ours)
-    optimizer.step()
-    direct.step()
-    assert "momentum_buffer" in optimizer.state[blocks[0].qkv.weight]
+@pytest.mark.parametrize(
+    "diff",
+    [
+        *("sana-one-gpu", "pixart-one-gpu", "sana-ddp", "pixart-ddp"),
+        *(pytest.param(name, marks=needs_fsdp2) for name in ("sana-fsdp2", "pixart-fsdp2")),
+    ],
+)
+def test_a_diff_takes_over_counts_every_micro_batch_saves_and_resumes(diff, ranks, theirs, tmp_path):
+    def run(start, name, updates):
+        arguments = diff, SWITCHED, start, tmp_path / name, updates
+        is_alone = diff.endswith("gpu")
+        norms, _ = their_scripts.run(*arguments) if is_alone else ranks.run(their_scripts.run, *arguments)[0]
+        return torch.load(tmp_path / name, weights_only=True), norms
+
+    whole, norms = run(theirs, "whole", range(4))
+    run(theirs, "half", range(2))
+    resumed, _ = run(tmp_path / "half", "resumed", range(2, 4))
+    for key in ("model", "ema"):
+        torch.testing.assert_close(resumed[key], whole[key], rtol=0, atol=0)
+
+    expected, expected_norms = by_a_plain_loop(theirs, range(4))
+    start = torch.load(theirs, weights_only=True)["model"]
+    assert norms[0] == pytest.approx(expected_norms[0], rel=0.03)  # the last micro-batch alone gives half
+    assert relative_distance(whole["model"], expected, start) < 0.25
+    assert {state["step"] for state in whole["optimizer"]["state"].values()} == {44}
+    assert whole["model"]["x_embedder.weight"].dtype == torch.bfloat16
+    if diff.startswith("sana"):
+        assert relative_distance(whole["ema"], whole["model"], start) < 0.7
+
+
+@needs_fsdp2
+def test_fsdp2_holds_under_2_bytes_on_each_of_two_processes(ranks, tmp_path):
+    optimizer = dict(type="CautiousCAME", backend="reference")
+    found = ranks.run(their_scripts.run, "sana-fsdp2", optimizer, None, tmp_path / "run", range(2), (256, 3))
+    assert all(1.5 < size < 1.6 for _, size in found)
+
+
+def test_pixarts_lines_switch_a_config_that_inherits_cames_settings(theirs, tmp_path):
+    (tmp_path / "base.py").write_text(f"optimizer = {RECIPE}")
+    (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{example('pixart-muon')}")
+    optimizer = build_as_pixart(model := their_scripts.Network(), tmp_path / "edited.py")
+    optimizer.load_state_dict(torch.load(theirs, weights_only=True)["optimizer"])
+    assert "momentum_buffer" in optimizer.state[model.blocks[0][0].weight]
     assert "exp_avg" in optimizer.state[model.x_embedder.weight]
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_the_line_for_going_back_saves_what_their_class_loads(theirs, tmp_path):
+    model, names = their_scripts.Network(), dict(torch=torch, file_path=tmp_path / "back")
+    ours = mmopt_plugin.build_optimizer(model, dict(RECIPE, take_over=True))
+    ours.load_state_dict(torch.load(theirs, weights_only=True)["optimizer"])
+    exec(patched(their_scripts.SAVING, example("going-back")), names)
+    names["save_checkpoint"](model, model, types.SimpleNamespace(optimizer=ours), model)
+    original = CAME([dict(params=[param]) for param in model.parameters()], lr=1.0)
+    original.load_state_dict(torch.load(tmp_path / "back", weights_only=True)["optimizer"])
+    model(their_scripts.batch_of(0)).backward()
+    original.step()
+    assert {state["step"] for state in original.state.values()} == {41}
 
 
 def test_pixarts_two_lines_change_the_class_and_keep_the_result(tmp_path):

@@ -2,9 +2,12 @@
 
 import copy
 import doctest
+import faulthandler
 import gc
 import itertools
 import math
+import random
+import signal
 import weakref
 
 import pytest
@@ -25,7 +28,9 @@ from support.optimizer_cases import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import mmopt_plugin
 from mmopt_plugin import Lion, step_in_backward
+from mmopt_plugin.engine.bucket import Bucket
 
 
 class Network(nn.Module):
@@ -477,3 +482,32 @@ def test_what_cannot_step_in_backward_says_why():
 def test_the_example_runs():
     (example,) = doctest.DocTestFinder().find(step_in_backward, globs={})
     assert doctest.DocTestRunner().run(example) == (0, 9)
+
+
+def test_a_changing_set_of_experts_keeps_few_buckets(monkeypatch):
+    monkeypatch.setattr("mmopt_plugin.engine.in_backward._SMALLEST_BUCKET", 20 * 4)
+    experts, chance = [torch.ones(1, requires_grad=True) for _ in range(100)], random.Random(0)
+    optimizer = mmopt_plugin.Lion(experts, backend="reference")
+    mmopt_plugin.step_in_backward(optimizer, max_grad_norm=None)
+    for _ in range(40):
+        sum(chance.sample(experts, 50)).backward()
+        optimizer.step()
+    buckets = [
+        each for each in gc.get_objects() if type(each) is Bucket and each.infos[0].param in set(experts)
+    ]
+    assert 0 < sum(len(bucket.infos) for bucket in buckets) <= 2 * len(experts)
+
+
+@pytest.mark.skipif(not hasattr(faulthandler, "register"), reason="needs POSIX")
+def test_a_step_keeps_faulthandlers_signal_handler(tmp_path):
+    weight, arrived = torch.ones(4, requires_grad=True), []
+    weight.grad, before = torch.ones(4), signal.signal(signal.SIGTERM, lambda *_: arrived.append(True))
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGTERM, file, chain=True)
+        try:
+            mmopt_plugin.Lion([weight], backend="reference").step()
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, before)
+    assert arrived and "most recent call first" in (tmp_path / "stacks").read_text()

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin import build_optimizer, step_in_backward
@@ -302,3 +303,30 @@ def refusal_under_fsdp1(name, use_orig_params):
         return warnings_under_fsdp1(name, use_orig_params)
     except RuntimeError as error:
         return str(error)
+
+
+def most_gradient_buffers_under_hsdp():
+    """Of twelve blocks, how many have their gradients in memory at once. The result is a plain step's."""
+    ends, buffers, most = [], {}, 0
+
+    def count(param):
+        nonlocal most
+        storage = StorageWeakRef(param.grad.to_local().untyped_storage())
+        buffers[storage.cdata] = storage
+        most = max(most, sum(not each.expired() for each in buffers.values()))
+
+    for in_backward in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(900, 900) for _ in range(12)))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh_of((2, 1)))
+        optimizer = BY_NAME["Lion"].cls(model.parameters(), backend="reference")
+        if in_backward:
+            for param in model.parameters():
+                param.register_post_accumulate_grad_hook(count)
+            step_in_backward(optimizer, max_grad_norm=None)
+        model(torch.ones(1, 900)).sum().backward()
+        optimizer.step()
+        ends.append([param.full_tensor() for param in model.parameters()])
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    return most

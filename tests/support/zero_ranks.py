@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from mmengine import Config
 from torch import nn
 
+import mmopt_plugin
 from mmopt_plugin import build_optimizer
 from mmopt_plugin.optimizers import OPTIMIZERS
 from mmopt_plugin.trainer.runner.stock_runner import run_stock_config
@@ -122,3 +123,21 @@ def runner(folder, resume_from=None):
         **(dict(resume=True, load_from=str(resume_from)) if resume_from else {}),
     )
     run_stock_config(Config(settings, format_python_code=False), resume=False, dry_run=False)
+
+
+def check_resume_before_prepare(take_over):
+    """Sana's and PixArt's order. Under a take-over, all ranks must find the scale of the whole model."""
+    model = network()
+    advance(model, old := build_optimizer(model, config("CAMEWrapper", False, "reference")), range(3))
+    name, key = ("AdamW", dict(take_over=True)) if take_over else ("CAMEWrapper", {})
+    unsharded = build_optimizer(twin := copy.deepcopy(model), config(name, False, "reference") | key)
+    optimizer = build_optimizer(model, config(name, True, "reference") | key)
+    assert type(optimizer) is mmopt_plugin.ZeroRedundancyOptimizer
+    for each in (unsharded, optimizer):
+        each.load_state_dict(old.state_dict())
+        each.param_groups[0]["weight_decay"] = 0.5
+    optimizer = Accelerator(cpu=True).prepare(optimizer)
+    torch.testing.assert_close(advance(model, optimizer, [3, 4]), advance(twin, unsharded, [3, 4]), **EXACT)
+    resumed = build_optimizer(copied := copy.deepcopy(model), config(name, True, "reference"))
+    resumed.load_state_dict(saved(optimizer.optimizer))
+    torch.testing.assert_close(advance(copied, resumed, [5]), advance(twin, unsharded, [5]), **EXACT)

@@ -10,7 +10,7 @@ from support.processes import ROOT
 
 from mmopt_plugin.check import timing
 from tools import benchmark
-from tools.benchmarks import common, host, muon, reference, speed
+from tools.benchmarks import host, muon, reference, speed
 
 
 def table(text):
@@ -95,16 +95,20 @@ def test_gradients_arrive_last_first_and_are_not_copied():
     params, grads, order = [torch.ones(3, requires_grad=True) for _ in range(3)], torch.eye(3).unbind(), []
     for index, param in enumerate(params):
         param.register_post_accumulate_grad_hook(lambda _, index=index: order.append(index))
-    common.backward_pass(params, grads)()
+    timing.backward_pass(params, grads)()
     assert order == [2, 1, 0] and [p.grad.data_ptr() for p in params] == [g.data_ptr() for g in grads]
 
 
 @pytest.mark.slow
-def test_launches_on_all_of_sana_are_few_and_wide():
+@pytest.mark.parametrize("bits", [8, 4])
+def test_launches_on_all_of_sana_are_few_wide_and_shallow(bits):
     pytest.importorskip("triton")
-    plain, hooked = in_a_new_process("launches", "--optimizers", "CautiousCAME", "--rounds", "1")
-    assert 0 < int(plain["kernel launches"]) <= 35 < int(hooked["kernel launches"]) <= 700
-    assert float(hooked["weights in launches of 128 tiles or more"].rstrip("%")) >= 90
+    options = "--optimizers", "CautiousCAME", "--rounds", "1", "--set", f"optim_bits={bits}"
+    plain, hooked = in_a_new_process("launches", *options)
+    assert 0 < int(plain["kernel launches"]) <= 80 < int(hooked["kernel launches"]) <= 700
+    for row in (plain, hooked):
+        assert float(row["weights in launches of 1,000 programs or more"].rstrip("%")) >= 90
+        assert 0 < int(row["of a thin tensor"]) <= 16 and int(row["deepest program, chunks"]) <= 256
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from support.recipes import RECIPES, quick, task_of
 from support.training import refusal, train_unfused
 
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
+from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches, pad_texts
 from mmopt_plugin.trainer.data.transforms import bucket_shapes, nearest_bucket
 
 SIZES = [(64, 64)] * 13 + [(128, 32)] * 5 + [(32, 128)]
@@ -135,3 +135,9 @@ def test_kohyas_repeats_need_a_choice_and_spare_held_out_pictures(pipelines, tmp
         1
     ].examples()
     assert (examples.buckets, examples.held_out) == ({"32x32": [0, 1, 1, 1]}, [2])
+
+
+def test_captions_are_padded_to_few_lengths():
+    padded = [pad_texts([torch.ones(length, 2), torch.ones(2, 2)]) for length in range(2, 301)]
+    assert {text.shape[1] for text, _ in padded} == {64, 128, 192, 256, 320}
+    assert all(torch.equal(text[..., 0], mask.float()) for text, mask in padded)

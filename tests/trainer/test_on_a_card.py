@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import math
 import re
 import shutil
+import threading
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support.shipped_runs import assert_trains_previews_stops_and_resumes
 from support.training import SHORT, arguments, exported, fork, summary, train
 
 from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.loop.offloading import OffloadedAverages
 
 pytestmark = pytest.mark.gpu
 
@@ -210,3 +213,28 @@ def test_the_advertised_bytes_with_clipping_and_an_average(
     gathered = sum(1e6 * float(mb) for mb in re.findall(r"gathered blocks +(.*) MB", capsys.readouterr().out))
     print(f"{size:,} parameters: {found.last_step / size:.3f} B each, {gathered / size:.3f} of them gathered")
     assert (found.last_step - gathered) / size <= most and found.between <= 1.05 * found.training
+
+
+def test_an_average_off_the_card_pins_little_and_runs_beside_training(card, monkeypatch):
+    weights = [torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in [(560, 560)] * 8 + [(7,)]]
+    averages, pinned, empty = [torch.zeros(each.shape) for each in weights], [], torch.empty
+
+    def note_pinned(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        pinned.append(2 ** math.ceil(math.log2(tensor.nbytes)) if kwargs.get("pin_memory") else 0)
+        return tensor
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", note_pinned)
+        offloaded = OffloadedAverages(averages, weights)
+    assert 1 <= sum(pinned) / sum(each.nbytes for each in weights) < 1.04  # one by one, it would be 1.67
+
+    may_end = threading.Event()
+    monkeypatch.setattr(
+        torch.cuda.Event, "synchronize", lambda _: may_end.wait(60) and torch.cuda.synchronize()
+    )
+    offloaded.start(weights, 0.25)
+    assert offloaded.is_busy and not card.waits and not averages[0].any()
+    may_end.set()
+    offloaded.finish()
+    assert all(bool((average == 0.25).all()) for average in averages)

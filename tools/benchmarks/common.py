@@ -63,27 +63,6 @@ def end_of_iteration(optimizer: Any, in_backward: bool, max_grad_norm: float | N
     return finish
 
 
-class _ReadyGradient(torch.autograd.Function):
-    """A layer whose backward pass hands over a finished gradient, and so costs next to nothing itself."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, param: Tensor, grad: Tensor) -> Tensor:
-        ctx.grad = grad
-        return loss.view(())
-
-    @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return loss_grad, ctx.grad.detach(), None  # autograd keeps a new alias without copying it
-
-
-def backward_pass(params: Sequence[Tensor], grads: Sequence[Any]) -> timing.Step:
-    """Make a real backward pass, in which the gradients arrive one by one, from the last to the first."""
-    loss = params[0].new_zeros(())
-    for param, grad in zip(params, grads, strict=True):
-        loss, param.grad = _ReadyGradient.apply(loss, param, grad), None
-    return lambda: loss.backward(retain_graph=True)
-
-
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()

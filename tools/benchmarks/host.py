@@ -23,7 +23,7 @@ from tools.model_shapes import shapes_of
 def _iteration(name: str, dtype: torch.dtype, hooked: bool, args: argparse.Namespace) -> timing.Step:
     shapes = shapes_of("sana-0.6b", 4 if args.blocks is None else args.blocks or None)
     params = timing.make_weights(shapes, dtype, args.device)
-    backward = common.backward_pass(params, [param.grad for param in params])
+    backward = timing.backward_pass(params, [param.grad for param in params])
     finish = common.end_of_iteration(build(name, a_group_each(params), args), hooked, args.max_grad_norm)
     return lambda: (backward(), finish())
 

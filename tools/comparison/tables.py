@@ -70,3 +70,13 @@ def losses(title: str, groups: Mapping[str, list[Outcome]]) -> str:
     return _table(
         title, {name: {"held-out loss": _cell(o.loss for o in group)} for name, group in groups.items()}
     )
+
+
+def by_step(title: str, curves: Mapping[str, Mapping[int, float]]) -> str:
+    """Tabulate losses from the first step at which the curves part."""
+    steps = sorted({step for losses in list(curves.values())[1:] for step in losses})
+    rows = {
+        name: {str(s): _cell([losses[s]] if s in losses else []) for s in steps}
+        for name, losses in curves.items()
+    }
+    return _table(title, rows)

@@ -67,7 +67,8 @@ variant_of = table.variant_of
 
 def describe(info: ParamInfo) -> table.TableRow:
     rows = math.prod(info.shard.local_shape[:1])
-    return table.describe(info, _FLAT_COLUMNS, functools.partial(_rows_per_tile, rows))
+    sizes = table.sizes(info, _FLAT_COLUMNS, functools.partial(_rows_per_tile, rows))
+    return table.describe(info, sizes, with_partials=True)
 
 
 class Batch:

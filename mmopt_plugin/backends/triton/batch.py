@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmopt_plugin.backends import table
-from mmopt_plugin.backends.param_info import Inputs, ParamInfo, Variant
+from mmopt_plugin.backends.param_info import PITCH, Inputs, ParamInfo, Variant
 from mmopt_plugin.backends.rule import CameKernel, Elementwise, Rule
 from mmopt_plugin.backends.triton import came, elementwise, muon, tiling
 from mmopt_plugin.backends.triton.programs import collect, run_function
@@ -25,6 +26,11 @@ from mmopt_plugin.state.sharding import local
 
 INTERPRETED = not isinstance(run_function, triton.JITFunction)
 
+# A batch's slices take turns in one buffer of partial sums. Each has enough tiles to fill a card.
+_MOST_SLICES, _SLICE_TILES = 10, 1500
+# A program adds up a few columns of many tiles. The interpreter pays for each program, so there it is wider.
+_COLLECTED = dict(TILES=64, COLUMNS=2048 if INTERPRETED else 64)
+_MOST_PARTS = 256
 _LONGEST_SIDE = 1 << 28  # offsets within a chunk have 32 bits, which saves registers
 # A pointer's type tells the compiled code the format of a weight or of a state.
 _STORED_AS = {
@@ -59,7 +65,7 @@ def variant_of(info: ParamInfo) -> tuple[Variant, ChunkShape]:
 
 
 def describe(info: ParamInfo) -> table.TableRow:
-    return table.describe(info, tiling.FLAT.columns, partial(_rows_per_tile, info))
+    return table.describe(info, sizes_of(info), with_partials=False)
 
 
 def probe_of(info: ParamInfo) -> tuple[Variant, int, int]:
@@ -101,9 +107,8 @@ def _is_aligned(info: ParamInfo) -> bool:
 
 def _rows_per_tile(info: ParamInfo, columns: int, by_matrix: bool) -> int:
     rows = -(-math.prod(info.shard.local_shape) // columns)
-    share = rows / info.shard.shape[0] if by_matrix else 0
     height = came.TALLEST if by_matrix else muon.TALLEST if info.rule.matrix_function else 1
-    return tiling.tile_rows(rows, columns, chunk_shape(info).stacked(height).rows, share)
+    return tiling.tile_rows(rows, columns, chunk_shape(info).stacked(height), by_matrix)
 
 
 def _launch_options(is_crowded: bool) -> dict[str, Any]:
@@ -167,6 +172,13 @@ def _launch_constants(variant: Variant, chunk: ChunkShape, hyperparameters: Any)
     ]
 
 
+def _slices(edges: np.ndarray, tiles: int) -> list[tuple[int, int]]:
+    """Cut a batch's tensors into runs with equal shares of partial sums, given where each one's begin."""
+    count = min(max(tiles // _SLICE_TILES, 1), _MOST_SLICES)
+    cuts = np.searchsorted(edges, edges[-1] * np.arange(1, count) / count)
+    return list(itertools.pairwise(sorted({0, *cuts.tolist(), len(edges) - 1})))
+
+
 class Batch:
     """Steps weights of one variant and shape of chunk, with one launch for each pass and decision."""
 
@@ -181,8 +193,15 @@ class Batch:
         order = np.argsort(-self._table["columns"] * self._table["tile_rows"], kind="stable")
         self._tiles = self._upload(np.stack(table.tiles_of(self._table, order), axis=1))
         self._tensors = self._upload(np.stack([order, 0 * order], axis=1))
-        parts = triton.cdiv(int(self._table["sums_0_size"].max()), FULL_WIDTH)
-        self._collect_grid = len(rows), min(parts, 64)
+        sums = np.maximum(self._table["sums_0_size"], self._table["sums_1_size"])[order]
+        tiles, self._slices, self._partial_floats = self._table["tiles"][order], [], 0
+        tile_edges, float_edges = (np.concatenate([[0], each.cumsum()]) for each in (tiles, tiles * sums))
+        for start, end in _slices(float_edges, int(tile_edges[-1]) if sums.max() > PITCH else 0):
+            self._table["partials"][order[start:end]] = float_edges[start:end] - float_edges[start]
+            self._partial_floats = max(self._partial_floats, int(float_edges[end] - float_edges[start]))
+            parts = min(triton.cdiv(int(sums[start:end].max()), _COLLECTED["COLUMNS"]), _MOST_PARTS)
+            own_tiles = self._tiles[tile_edges[start] : tile_edges[end]]
+            self._slices.append((own_tiles, self._tensors[start:end], parts))
 
     def begin(self, inputs: Inputs) -> None:
         table.refresh(self._table, self._variant, inputs)
@@ -194,16 +213,28 @@ class Batch:
             self._settings[:, 0].index_copy_(0, self._upload(np.array(list(on_device), np.int64)), lrs)
 
     def run(self, pass_index: int) -> None:
+        number = 2 * pass_index  # of its launch; a decision comes before it
+        leaves_sums = number + 1 < len(self._launches)
+        partials = self._settings  # which nothing then writes
+        if leaves_sums:
+            partials = torch.empty(max(self._partial_floats, 1), dtype=torch.float32, device=self._device)
+
+        def run(work: Tensor, number: int) -> None:
+            if len(work) and 0 <= number < len(self._launches):
+                arguments = self._uploaded_table, work, self._settings, partials
+                launch(run_function, (len(work),), *arguments, **self._launches[number])
+
         with self._on_device(), np.errstate(all="ignore"):  # the interpreter computes with NumPy
-            for number in range(max(2 * pass_index - 1, 0), min(2 * pass_index + 1, len(self._launches))):
-                work = self._tensors if number % 2 else self._tiles
-                if len(work):
-                    arguments = self._uploaded_table, work, self._settings
-                    launch(run_function, (len(work),), *arguments, **self._launches[number])
-            if 2 * pass_index + 1 < len(self._launches):
-                sums = f"sums_{pass_index}"
-                constants = dict(SUMS=sums, SIZE=f"{sums}_size", TILES=8, COLUMNS=FULL_WIDTH)
-                launch(collect, self._collect_grid, self._uploaded_table, **constants, **self._options)
+            run(self._tensors, number - 1)
+            if not leaves_sums:
+                run(self._tiles, number)
+                return
+            constants = dict(
+                SUMS=f"sums_{pass_index}", SIZE=f"sums_{pass_index}_size", **_COLLECTED, **self._options
+            )
+            for tiles, tensors, parts in self._slices:
+                run(tiles, number)
+                launch(collect, (len(tensors), parts), self._uploaded_table, tensors, partials, **constants)
 
     def _on_device(self) -> Any:
         return contextlib.nullcontext() if self._device.type == "cpu" else torch.cuda.device(self._device)

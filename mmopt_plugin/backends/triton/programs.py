@@ -36,9 +36,9 @@ def _pointer(fields: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr, ELEMENT
 
 
 @triton.jit
-def _partials(fields: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def _partials(partials: tl.tensor, fields: tl.tensor, tile: tl.tensor) -> tl.tensor:
     stride = tl.maximum(_field(fields, "sums_0_size", 4), _field(fields, "sums_1_size", 4))
-    return _pointer(fields, "partials", tl.float32, 4) + tile * stride
+    return partials + _field(fields, "partials", 4) + tile * stride
 
 
 @triton.jit
@@ -46,6 +46,7 @@ def run_function(
     table: tl.tensor,
     work: tl.tensor,
     settings: tl.tensor,
+    partials: tl.tensor,
     HYPERPARAMETERS: tl.constexpr,
     NAMES: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -89,7 +90,7 @@ def run_function(
         _pointer(fields, "small_2", tl.float32, 1),
         _pointer(fields, "small_3", tl.float32, 1),
         _pointer(fields, SUMS, tl.float32, 4),
-        _partials(fields, tile),
+        _partials(partials, fields, tile),
         _pointer(fields, "scratch", tl.float32, 4),
         _pointer(fields, "outcome", tl.float32, 1),
         (tile * tile_rows).to(tl.int32),
@@ -117,10 +118,16 @@ def run_function(
 
 @triton.jit
 def collect(
-    table: tl.tensor, SUMS: tl.constexpr, SIZE: tl.constexpr, TILES: tl.constexpr, COLUMNS: tl.constexpr
+    table: tl.tensor,
+    work: tl.tensor,
+    partials: tl.tensor,
+    SUMS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """Add the tiles' partial sums in a fixed order, where atomics would add them in any."""
-    fields = table + tl.program_id(0) * _FIELD_COUNT
+    fields = table + tl.load(work + 2 * tl.program_id(0)) * _FIELD_COUNT
     size, tiles = _field(fields, SIZE, 4), _field(fields, "tiles")
     for column in steps(tl.program_id(1) * COLUMNS, size, tl.num_programs(1) * COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
@@ -128,6 +135,6 @@ def collect(
         for first in steps(0, tiles, TILES):
             tile = first + tl.arange(0, TILES)[:, None]
             mask = (tile < tiles) & (columns < size)[None, :]
-            added += tl.load(_partials(fields, tile) + columns[None, :], mask, other=0.0)
+            added += tl.load(_partials(partials, fields, tile) + columns[None, :], mask, other=0.0)
         sums = _pointer(fields, SUMS, tl.float32, 4)
         tl.store(sums + columns, tl.sum(added, axis=0), columns < size)

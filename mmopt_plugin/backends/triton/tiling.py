@@ -14,8 +14,13 @@ MOST_REGISTERS = 128  # for each thread, so that a multiprocessor holds 16 warps
 VECTOR = 4  # elements per load; one width for all dtypes spares conversions through shared memory
 FULL_WIDTH = THREADS * VECTOR  # from here on, each column of a chunk lies in one thread
 
-_TILE_ELEMENTS = 1 << 16
-_MATRIX_TILE_ROWS = 128  # each tile leaves two rows of partial sums, which is 1.6% of this
+# An H100 needs 500 to 1,000 programs. With tiles this small, 4% of 600 M parameters gives it those.
+_TILE_ELEMENTS = 1 << 14
+# A matrix's tile leaves two rows of partial sums, so it has more rows than those elements would need.
+_MATRIX_TILE_ROWS, _MATRIX_TILE_ELEMENTS = 16, 1 << 16
+_THIN_DEPTH = (
+    8  # in chunks, or twice that if they are unaligned. A thin tensor has few to hide their latency.
+)
 
 
 class ChunkShape(NamedTuple):
@@ -48,12 +53,10 @@ def chunk_for(block: int, kept_states: int) -> ChunkShape:
     return next((shape for shape in thin if block <= shape.longest_block), wide)
 
 
-def tile_rows(rows: int, columns: int, multiple: int, share_of_matrix: float) -> int:
-    """Choose a height, in whole ``multiple``s, that cuts these rows into tiles of nearly one size.
-
-    ``share_of_matrix`` is the part of a matrix's rows that this rank holds, or 0 if no column sums are
-    needed. A shard gets shorter tiles: it has less work to fill a GPU with, and room for their sums.
-    """
-    height = max(_TILE_ELEMENTS / columns, _MATRIX_TILE_ROWS * share_of_matrix, multiple)
-    tiles = max(round(rows / height), 1)
-    return max(math.ceil(rows / (tiles * multiple)), 1) * multiple
+def tile_rows(rows: int, columns: int, chunk: ChunkShape, has_column_sums: bool) -> int:
+    """Choose a height, in whole chunks, that cuts these rows into tiles of nearly one size."""
+    if chunk in _THIN:
+        return chunk.rows * max(_THIN_DEPTH // math.ceil(columns / chunk.columns), 1)
+    has_room = has_column_sums and _MATRIX_TILE_ROWS * columns <= _MATRIX_TILE_ELEMENTS
+    tiles = math.ceil(rows / max(_TILE_ELEMENTS / columns, _MATRIX_TILE_ROWS * has_room, chunk.rows))
+    return max(round(rows / (max(tiles, 1) * chunk.rows)), 1) * chunk.rows

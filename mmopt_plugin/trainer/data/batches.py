@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
@@ -26,6 +27,7 @@ from mmopt_plugin.trainer.data.split import Split
 
 _ORDER, _NOISE, _VARIATION, _VALIDATION = range(4)  # independent random streams of one seed
 _VALIDATION_LEVELS = 4
+_TEXT_STEP = 64  # tokens
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,9 +90,15 @@ class Progress:
 
 
 def pad_texts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Stack features of different lengths, and return them with their attention mask."""
-    masks = [torch.ones(len(text), dtype=torch.long) for text in texts]
-    return pad_sequence(list(texts), batch_first=True), pad_sequence(masks, batch_first=True)
+    """Stack features of different lengths, and return them with their attention mask.
+
+    They are padded to one of few lengths, since cuDNN's attention stalls a GPU to plan for each new shape.
+    """
+    lengths = torch.tensor([len(text) for text in texts])
+    longest = int(lengths.max())
+    extra = -longest % _TEXT_STEP if longest > 1 else 0  # one token is a class label, and always one
+    padded = F.pad(pad_sequence(list(texts), batch_first=True), (0, 0, 0, extra))
+    return padded, (torch.arange(longest + extra) < lengths[:, None]).long()
 
 
 def effective_batch_size(config: TrainConfig, world_size: int) -> int:

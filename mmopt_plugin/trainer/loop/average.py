@@ -15,6 +15,9 @@ from mmopt_plugin import gather_state_dict
 from mmopt_plugin.core import Shard, is_dtensor, local
 from mmopt_plugin.trainer.config.settings import TrainConfig
 from mmopt_plugin.trainer.loop.checkpoints import Checkpoint, up_to_date
+from mmopt_plugin.trainer.loop.offloading import OffloadedAverages
+
+_SETTLED = 10  # updates, after which their time is no longer that of starting up
 
 
 @contextlib.contextmanager
@@ -31,8 +34,7 @@ def restored_afterwards(weights: Iterable[Tensor]) -> Iterator[None]:
 class WeightAverage(Hook):
     """Keeps the moving average in fp32, since in bf16 a step of 1 − 0.9999 would round to nothing.
 
-    Each process averages its own shards. An average that is kept off the card costs no wait: the weights are
-    copied to pinned memory behind their step, and join the average once the next step has waited anyway.
+    Each process averages its own shards.
     """
 
     @torch.no_grad()
@@ -42,31 +44,34 @@ class WeightAverage(Hook):
         self._every = config.ema_every
         device = next(iter(weights.values())).device
         home = "cpu" if config.ema_device == "cpu" else device
-        self._averages = [weight.to(home, copy=True).float() for weight in self._local_weights()]
-        self._downloads: list[Tensor] = []
-        if self._averages[0].device != device:
-            self._downloads = [
-                torch.empty(w.shape, dtype=w.dtype, pin_memory=True) for w in self._local_weights()
-            ]
+        self._averages = [weight.to(home, copy=True).float().contiguous() for weight in self._local_weights()]
+        is_offloaded = self._averages[0].device != device
+        self._offloaded = OffloadedAverages(self._averages, self._local_weights()) if is_offloaded else None
+        self._has_warned = False
         self._steps = 0
         self._share = 0.0  # of the weights in the next update, for all the steps since the last one
-        self._download_share = 0.0  # that of the downloads, until they have joined the average
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        self._add_downloads()
         # The rate starts low, or a short run's average would be little but its first weights.
         share = max(self._momentum, 9 / (10 + self._steps)) if self._steps else 1.0
         self._share = share + (1 - share) * self._share
         self._steps += 1
         if self._steps > 1 and self._steps % self._every and not self.is_last_train_iter(runner):
             return
-        if self._downloads:
-            for download, weight in zip(self._downloads, self._local_weights(), strict=True):
-                download.copy_(weight, non_blocking=True)
-            self._download_share = self._share
+        if self._offloaded:
+            if (
+                self._offloaded.is_busy
+                and self._steps > _SETTLED * self._every
+                and not self._has_warned
+                and not self.is_last_train_iter(runner)
+            ):
+                self._has_warned = True
+                runner.logger.warning("The GPU waits for the moving average on the CPU. Raise ema_every.")
+            self._offloaded.start(self._local_weights(), self._share)
         else:
-            self._add(self._local_weights(), self._share)
+            for average, weight in zip(self._averages, self._local_weights(), strict=True):
+                average.lerp_(weight.float(), self._share)
         self._share = 0.0
 
     @contextlib.contextmanager
@@ -101,16 +106,6 @@ class WeightAverage(Hook):
         return [local(weight) for weight in self._weights.values()]
 
     def _current(self) -> list[Tensor]:
-        if self._download_share:
-            torch.cuda.synchronize()
-            self._add_downloads()
+        if self._offloaded:
+            self._offloaded.finish()
         return self._averages
-
-    def _add_downloads(self) -> None:
-        if self._download_share:
-            self._add(self._downloads, self._download_share)
-            self._download_share = 0.0
-
-    def _add(self, weights: list[Tensor], share: float) -> None:
-        for average, weight in zip(self._averages, weights, strict=True):
-            average.lerp_(weight.float(), share)

@@ -13,9 +13,19 @@ from support.simulated_cuda.memory import capacity, live, peak, ranges  # loads 
 from support import ptx_check
 from support.simulated_cuda import operators, torch_cuda
 from support.simulated_cuda.distributed import as_rank_0_of_2
-from support.simulated_cuda.waiting import waits
+from support.simulated_cuda.waiting import downloads, waits
 
-__all__ = ["as_rank_0_of_2", "capacity", "kernels", "live", "peak", "properties", "reset", "waits"]
+__all__ = [
+    "as_rank_0_of_2",
+    "capacity",
+    "downloads",
+    "kernels",
+    "live",
+    "peak",
+    "properties",
+    "reset",
+    "waits",
+]
 
 sys.modules["bitsandbytes"] = None  # it would load its real CUDA library
 operators.install()

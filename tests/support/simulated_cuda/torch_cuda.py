@@ -112,6 +112,7 @@ def install():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     )
+    torch.Tensor.record_stream = lambda tensor, stream: None
     torch.__config__.show = lambda: "simulated"
 
     # A CPU build cannot make, grow or free a storage on "cuda", so these go through a tensor.
