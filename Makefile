@@ -11,7 +11,7 @@ TRITONS := 3.4.0 3.7.1 3.9.0
 SPREAD ?= 4
 
 .PHONY: demo environments test test-slow test-legacy test-gpu-simulated test-gpu-kernels
-.PHONY: test-gpu-kernels-all lint benchmark pins
+.PHONY: test-gpu-kernels-all lint docs benchmark pins
 
 demo: .venv/.train
 	rm -rf work_dirs/demo
@@ -48,6 +48,10 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site is build/docs/index.html.
+docs: .venv/.test
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
 
 benchmark: .venv/.test
 	$(BIN)/python tools/benchmark.py --threads 2

@@ -15,6 +15,7 @@ from mmopt_plugin.openmmlab.constructors import MyOptimizerConstructor, Paramwis
 from mmopt_plugin.optimizers import OPTIMIZERS as _OPTIMIZERS
 from mmopt_plugin.optimizers.catalogue import *  # noqa: F403
 from mmopt_plugin.optimizers.in_backward import step_in_backward
+from mmopt_plugin.version import __version__ as __version__
 
 __all__ = [
     "ConfigError",

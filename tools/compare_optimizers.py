@@ -39,7 +39,7 @@ _SWITCHING, _STEPS_BEFORE_THE_SWITCH = "take-over", 800
 def compare(
     work_dir: Path, tasks: list[str], optimizers: list[str] | None, pictures: Path = DEBIAN_FOLDER
 ) -> str:
-    sections, from_scratch = [], {}
+    sections, plotted = [], {}
     for task in tasks:
         if task == _SWITCHING:
             work_dir.mkdir(parents=True, exist_ok=True)
@@ -58,18 +58,17 @@ def compare(
             continue
         results = hold(contest, folder, optimizers or contest.entrants)
         sections.append(tables.ranking(f"{task}, {contest.steps} steps", results))
-        if contest.from_scratch:
-            from_scratch[task] = results
+        if contest.is_plotted:
+            plotted[task] = results
         if task == "sana" and "CautiousCAME" in results:
             sections.append(
                 tables.losses(f"{task} in 4 bits", in_four_bits(folder, results["CautiousCAME"].best))
             )
         if task == "bert" and "AdamW8bit" in results:
             sections.append(tables.losses(f"{task} at a small lr", in_bf16(folder, contest.steps)))
-    if from_scratch:
-        save_curves(from_scratch, work_dir / "loss_curves.png")
-    if drawn := {task: results for task, results in from_scratch.items() if CONTESTS[task].recipe}:
-        save_samples(drawn, work_dir / "fashion_samples.png")
+    if plotted:
+        save_curves(plotted, work_dir / "loss_curves.png")
+        save_samples(plotted, work_dir / "fashion_samples.png")
     report = "\n".join(sections)
     (work_dir / "results.md").write_text(report, encoding="utf-8")
     return report

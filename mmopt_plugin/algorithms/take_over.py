@@ -92,7 +92,9 @@ def _adamw_step(state: State, group: Group) -> float:
 def _came_moments(state: State, group: Group) -> Moments:
     (c1, c2, _), update = _corrections(group, state["step"]), state["exp_avg"]
     square = (
-        state["exp_avg_sq"] if "exp_avg_sq" in state else _outer(*map(state.get, FACTORS[:2]), update.shape)
+        state["exp_avg_sq"]
+        if "exp_avg_sq" in state
+        else _outer(state[FACTORS[0]], state[FACTORS[1]], update.shape)
     )
     return Moments(update / c1 * (square / c2).sqrt(), square / c2)
 
@@ -113,7 +115,7 @@ def _came_step(state: State, group: Group) -> float:
     c1, _, c3 = _corrections(group, state["step"]) if group.get("bias_correction") else (1, 1, 1)
     direction, limit = state["exp_avg"] / c1, group.get("step_limit") or math.inf
     if "exp_avg_res_row" in state:
-        direction.mul_(_outer(*map(state.get, FACTORS[2:]), direction.shape).rsqrt_()).mul_(c3**0.5)
+        direction.mul_(_outer(state[FACTORS[2]], state[FACTORS[3]], direction.shape).rsqrt_()).mul_(c3**0.5)
     return _rms(direction.clamp_(-limit, limit))
 
 
@@ -201,11 +203,13 @@ def convert(algorithm: Algorithm, groups: Sequence[Group], saved: Any) -> tuple[
             for key in was.keys() & old.keys()
             if key in ("lr", "weight_decay") or key not in SETTINGS
         }
+        if (name, algorithm.name) == ("AdamW", "Muon") and "max_momentum" in old:
+            kept["betas"] = was["betas"]  # which a restored OneCycle schedule goes on changing
         indices = range(index, index := index + len(group["params"]))
         new_groups.append({**group, **kept, "params": list(indices)})
         for position, (param, key) in enumerate(zip(group["params"], old["params"], strict=True)):
             weight, label = torch.empty(param.shape), describe_parameter(group, position, indices[position])
-            state = {name: whole(value) for name, value in old_states[key].items()}
+            state: dict[str, Any] = {name: whole(value) for name, value in old_states[key].items()}
             state = loading.read_state(*source[:2], state, weight, was, old, label)
             if "step" not in state or not param.numel():
                 continue
@@ -242,6 +246,8 @@ def _as_it_was(source: _Translator, old: Group, state_keys: set[str]) -> dict[st
             raise ValueError(f"it was saved with {key}={value}, which a take-over cannot keep")
     readable = {**old, "adjust_lr_fn": originals.TORCH_MUON_SCALING} if "ns_coefficients" in old else old
     settings = loading.settings_of(*source[:2], readable, state_keys)
+    for key in ("use_muon", "split"):  # each weight's state tells, also where a host has merged the groups
+        settings.pop(key, None)
     modes = {
         mode: True for mode in source.algorithm.modes if has_mode(old, mode)
     }  # as a step_limit, that is 1

@@ -38,7 +38,7 @@ def shard_model(model: _Model, optimizer: Optimizer | None = None) -> _Model:
         )
     names = {weight: name for name, weight in model.named_parameters()}
     mesh = dist.init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", (dist.get_world_size(),))
-    for module in (*_blocks(model), model):
+    for module in [*_blocks(model), model]:
         replaced = [weight for weight in module.parameters() if not is_dtensor(weight)]
         fully_shard(module, mesh=mesh)
         for weight in replaced:  # they are whole and on the card now, where any reference would keep them

@@ -19,14 +19,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mmopt_plugin.building.freezing import FrozenWeights
 from mmopt_plugin.building.groups import scheduled_fields
 from mmopt_plugin.building.hosts import ZERO, is_ours
-from mmopt_plugin.engine.algorithm import Group
-from mmopt_plugin.engine.loading import layout_mismatch
+from mmopt_plugin.engine.algorithm import Group, saved_step_scale
+from mmopt_plugin.engine.loading import layout_mismatch, without_guard
 from mmopt_plugin.engine.matching import describe_difference
 from mmopt_plugin.errors import ConfigError
 
 NAMES = "parameter_names"
+_ROUTING = "use_muon", "split"  # a group's, which may not hold for the weights that join it
 _loading_by_name: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# The optimizers whose checkpoint lacked their empty groups, each with the number of groups that it had.
+# The optimizers whose checkpoint had other groups, each with the number of those.
 PADDED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -42,11 +43,18 @@ class NamedState:
         names: of all the model's weights.
         frozen: those that are left out for now. A checkpoint may hold some that were unfrozen in its run.
         names_groups: give each group that has no ``name`` that of its one weight, as Sana does.
+        in_runner: a hook will fit the schedulers to groups that differ from the checkpoint's.
     """
 
     def __init__(
-        self, optimizer: Optimizer, names: dict[Tensor, str], frozen: FrozenWeights | None, names_groups: bool
+        self,
+        optimizer: Optimizer,
+        names: dict[Tensor, str],
+        frozen: FrozenWeights | None,
+        names_groups: bool,
+        in_runner: bool,
     ) -> None:
+        self._in_runner = in_runner
         # Weakly, or a weight that FSDP2 has replaced by its shard would stay on the card, whole.
         self._names, self._frozen = WeakIdKeyDictionary(names), frozen
         self._group_names = {
@@ -106,6 +114,14 @@ class NamedState:
             for group in optimizer.param_groups
         ]
 
+    def _may_regroup(self, optimizer: Optimizer, old: Sequence[Group]) -> bool:
+        """Tell whether the groups may differ, as Muon's do from another algorithm's in a take-over.
+
+        torch's and mmcv's schedulers know groups only by their place, and could not follow.
+        """
+        is_take_over = getattr(optimizer, "_takes_over", False) or any(map(saved_step_scale, old))
+        return is_take_over and (self._in_runner or "initial_lr" not in optimizer.param_groups[0])
+
     def _fitted(self, optimizer: Optimizer, saved: Any) -> Any:
         """Return the checkpoint with its groups, and the weights in them, in the optimizer's order."""
         if not isinstance(saved, Mapping) or "param_groups" not in saved:
@@ -120,6 +136,10 @@ class NamedState:
             if is_named and self._frozen:
                 self._frozen.add(names)
             groups = [group for group in optimizer.param_groups if group["params"]]
+            if is_named and self._may_regroup(optimizer, old):
+                by_name = dict(zip(names, keys, strict=True))
+                if regrouped := _regrouped(old, by_name, self._names_in(optimizer)):
+                    old, PADDED[optimizer] = regrouped, len(saved["param_groups"])
             if is_named:
                 old = _reordered(old, dict(zip(names, keys, strict=True)), self._names_in(optimizer))
             if mismatch := layout_mismatch(old, groups):
@@ -133,6 +153,23 @@ class NamedState:
             PADDED[optimizer] = len(saved["param_groups"])
         sources = {True: iter(old), False: iter(empty)}
         return {**saved, "param_groups": [next(sources[bool(g["params"])]) for g in optimizer.param_groups]}
+
+
+def _regrouped(old: list[Group], keys: dict[str, Any], names: list[list[str]]) -> list[Group] | None:
+    """Regroup a checkpoint as ``names``, if that differs and each weight keeps its lr and decay."""
+    group_of = {key: group for group in old for key in group["params"]}
+    wanted = [[keys.get(name) for name in members] for members in names if members]
+    if None in itertools.chain(*wanted) or {*map(frozenset, wanted)} == {frozenset(g["params"]) for g in old}:
+        return None
+    groups: list[Group] = []
+    for params in wanted:
+        sources = [without_guard(group_of[key]) for key in params]
+        if len({(float(source["lr"]), source.get("weight_decay")) for source in sources}) > 1:
+            return None
+        groups.append(
+            {key: value for key, value in sources[0].items() if key not in _ROUTING} | {"params": params}
+        )
+    return groups
 
 
 def _reordered(old: list[Group], keys: dict[str, Any], names: list[list[str]]) -> list[Group]:

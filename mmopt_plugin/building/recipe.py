@@ -111,7 +111,7 @@ class Recipe:
         numbers = {key: number for number, key in enumerate(merged)}
         left_out = freezing.FrozenWeights(optimizer, frozen, numbers, refusal) if frozen else None
         names: dict[torch.Tensor, str] = {each.parameter: each.name for each in assignments}
-        NamedState(optimizer, names, left_out, names_groups=not self.merges_groups)
+        NamedState(optimizer, names, left_out, not self.merges_groups, in_runner)
         return optimizer
 
     def _unread_fields(self, assignments: list[ParamSettings]) -> set[str]:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -39,33 +39,34 @@ def _warm_up_then_decay(
 
 
 class _CoolDown(NamedTuple):
-    """A linear fall. Before a resume has set its ``start``, it has either its ``length`` or its ``end``."""
+    """A linear fall from the share ``top`` of the lr. Until a resume, it may have no ``start``."""
 
     start: int | None
     end: int
     length: int | None
     final: float
+    top: float = 1.0
 
-    def resumed(self, step: int, share: float) -> _CoolDown:
-        """Return the line through a checkpoint's share of the lr. It is the same at each later resume."""
-        done = (1 - share) / (1 - self.final) if share > self.final else 1
+    def resumed(self, step: int, share: float, saved: Sequence[Any] | None) -> _CoolDown:
+        """Return the line from a checkpoint's share of the lr. One that has begun, as ``saved``, goes on."""
+        begun = _CoolDown(*saved) if saved and saved[0] is not None and saved[0] < step else None
+        end = self.end
         if self.start is None and self.length:
-            start = step - round(done * self.length)
-            return self._replace(start=start, end=start + self.length)
-        if done < 1 and step < self.end:
-            start = self.end - round((self.end - step) / (1 - done))
-            is_ahead = self.start is not None and (step <= self.start or start <= self.start)
-            return self if is_ahead else self._replace(start=start)
-        return self._replace(start=step, end=step) if self.start is None else self
+            end = (begun.start if begun else step) + self.length  # type: ignore[operator]
+        if begun and (begun.end, begun.final) == (end, self.final):
+            return begun
+        if self.start is not None and step < self.start:
+            return self
+        return self._replace(start=step, end=max(end, step), top=max(share, self.final))
 
 
 def _warm_up_stable_decay(step: int, *, warmup_steps: int, cool_down: _CoolDown) -> float:
-    start, end, _, final = cool_down
+    start, end, _, final, top = cool_down
     if step < warmup_steps:
         return step / warmup_steps
     if start is None or step < start:
         return 1.0
-    return final + (1 - final) * (end - step) / (end - start) if step < end else final
+    return final + (top - final) * (end - step) / (end - start) if step < end else final
 
 
 def _cool_down(args: dict[str, Any], total_steps: int, per_update: int, final: float) -> _CoolDown:
@@ -82,11 +83,13 @@ def _cool_down(args: dict[str, Any], total_steps: int, per_update: int, final: f
     return _CoolDown(start, start + length if length else total_steps, length, final)
 
 
-def _resumed(factor: functools.partial[float], step: int, share: float) -> functools.partial[float]:
+def _resumed(
+    factor: functools.partial[float], step: int, share: float, saved: Sequence[Any] | None
+) -> functools.partial[float]:
     """Return the schedule with its cool-down going on from a checkpoint's share of the lr."""
     if step < factor.keywords["warmup_steps"]:
         step, share = factor.keywords["warmup_steps"], 1.0
-    return functools.partial(factor, cool_down=factor.keywords["cool_down"].resumed(step, share))
+    return functools.partial(factor, cool_down=factor.keywords["cool_down"].resumed(step, share, saved))
 
 
 def lr_factor(
@@ -95,11 +98,11 @@ def lr_factor(
     total_steps: int,
     lr_scale_ratio: float,
     steps_per_update: int = 1,
-    resumed_at: tuple[int, float] | None = None,
+    resumed_at: tuple[int, float, Any] | None = None,
 ) -> functools.partial[float]:
     """Return the schedule as a function from the steps so far to a multiple of the learning rate.
 
-    ``resumed_at`` has a checkpoint's steps, and the multiple that its own schedule had there.
+    ``resumed_at`` has a checkpoint's steps, the multiple that it had there, and its cool-down.
     """
     name = as_choice("lr_schedule", name, SCHEDULE_ARGUMENTS)
     args = _given(args)
@@ -243,13 +246,16 @@ class _CoolingLR(LambdaLR):
         self._as_configured = factor
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().state_dict().items() if key != "_as_configured"}
+        state = {key: value for key, value in super().state_dict().items() if key != "_as_configured"}
+        factor: Any = self.lr_lambdas[0]
+        return {**state, "cool_down": list(factor.keywords["cool_down"])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        factor = _resumed(self._as_configured, self.last_epoch, _saved_share(self, 1.0))
+        saved = vars(self).pop("cool_down", None)
+        factor = _resumed(self._as_configured, self.last_epoch, _saved_share(self, 1.0), saved)
         self.lr_lambdas = [factor] * len(self.lr_lambdas)
-        start, end, _, final = factor.keywords["cool_down"]
+        start, end, _, final, _ = factor.keywords["cool_down"]
         log.logger.info(
             f"The lr cools down to {final:g} of its peak from the scheduler's step {start:,} to {end:,}. "
             f"It has taken {self.last_epoch:,}."

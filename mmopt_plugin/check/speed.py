@@ -129,7 +129,9 @@ def _measure(
             return ""
         backward = timing.backward_pass(params, grads, copies=True)
         torch.cuda.reset_peak_memory_stats()
-        backward(), optimizer.step(), optimizer.zero_grad()
+        backward()
+        optimizer.step()
+        optimizer.zero_grad()
         return f"{(torch.cuda.max_memory_allocated() - before) / count - dtype.itemsize:.2f}"
 
     plain_peak = peak()

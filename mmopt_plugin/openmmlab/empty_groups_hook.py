@@ -12,7 +12,7 @@ from mmopt_plugin.openmmlab.schedules import Schedule
 
 
 class EmptyGroupsHook(Hook):
-    """Private. Our constructors add it to a Runner whenever they make an empty group.
+    """Private. Our constructors add it to a Runner if its groups may differ from a checkpoint's.
 
     mmengine's schedulers load one value for each group of the checkpoint, and pass over any further groups.
     """
@@ -31,7 +31,8 @@ def _catch_up(schedule: Schedule, key: str, saved_count: int) -> None:
     """Give each new group the ``key`` that it would have had by now, judging by a saved group's."""
     groups, starts = schedule.wrapper.param_groups, schedule.unscheduled(key)
     is_new = [not group["params"] for group in schedule.wrapper.optimizer.param_groups]
-    is_new.append(saved_count == 1)  # the record of base settings, which mmengine keeps beside several groups
+    if len(groups) > len(is_new):  # the record of base settings, which mmengine keeps beside several groups
+        is_new.append(saved_count == 1)
     saved = max((index for index, new in enumerate(is_new) if not new), key=starts.__getitem__)
     for scheduler in schedule.schedulers(key):
         if floors := getattr(scheduler, "min_values", None):  # ReduceOnPlateau's

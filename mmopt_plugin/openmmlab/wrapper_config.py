@@ -19,6 +19,7 @@ from mmopt_plugin.building.hosts import SCOPE, registry_of
 from mmopt_plugin.building.model_walk import walk
 from mmopt_plugin.errors import ConfigError, did_you_mean, reject_near_misses, reject_unknown
 from mmopt_plugin.openmmlab.runner_auto_lr import add_hook, follow_auto_lr, runner_building_its_wrapper
+from mmopt_plugin.optimizers.taking_over import TakesOver
 from mmopt_plugin.values.readers import as_choice, as_dict, as_float, as_int
 from mmopt_plugin.values.signatures import Signature
 
@@ -90,7 +91,8 @@ def wrap_optimizer(optimizer: Optimizer, wrapper_cfg: dict[str, Any]) -> Any:
     """Build the wrapper that an entry describes, around its optimizer."""
     settings = read_wrapper_settings(wrapper_cfg)
     follow_auto_lr(runner := runner_building_its_wrapper())
-    if runner is not None and not all(group["params"] for group in optimizer.param_groups):
+    may_regroup = isinstance(optimizer, TakesOver)
+    if runner is not None and (may_regroup or not all(group["params"] for group in optimizer.param_groups)):
         add_hook(runner, dict(type=f"{SCOPE}.EmptyGroupsHook"))
     return registry_of("mmengine", "wrapper").build(settings, default_args=dict(optimizer=optimizer))
 

@@ -61,7 +61,7 @@ def step_in_backward(
 
     The gradients then never exist all at once. Without clipping, the result equals a plain step's bit for
     bit. Go on calling ``optimizer.step()`` as before: it ends the iteration. ``zero_grad()`` and schedulers
-    work unchanged. It works on one process and under FSDP2. ``docs/memory.md`` has the limits.
+    work unchanged. It works on one process and under FSDP2. The manual's "Saving memory" has the limits.
 
     Args:
         optimizer: any of this package's optimizers, also as accelerate has prepared it.
@@ -108,6 +108,6 @@ def step_in_backward(
         f"{type(optimizer).__name__} steps in the backward pass, and leaves no gradients. So clipping after "
         "backward() does nothing and its norm reads 0: use max_grad_norm and the handle's grad_norm. It "
         "also rules out a loss scaler, accumulation beyond accumulation_steps, and using a weight's .data "
-        "or .detach() in a layer before the first one that trains it. See docs/memory.md."
+        "or .detach() in a layer before the first one that trains it."
     )
     return handle

@@ -21,7 +21,8 @@ _OLD_ARGUMENTS = take_over.SETTINGS | {
     *("infer_blocks", "share_work", "share_across_machines", "ns_coefficients", "adjust_lr_fn"),
     *("foreach", "fused", "capturable", "differentiable", "is_paged", "block_wise", "percentile_clipping"),
 }
-_LENGTHS = {"CAME": dict(betas=3, eps=2), "AdamW": dict(betas=2, eps=None)}
+# The number of values in each, in CAME and in the others.
+_LENGTHS: dict[bool, dict[str, int | None]] = {True: dict(betas=3, eps=2), False: dict(betas=2, eps=None)}
 _LARGE_SCALE = 5
 
 
@@ -37,21 +38,39 @@ class TakesOver(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_takes_over": self._takes_over}
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._takes_over and isinstance(param_group, dict):
+            for name in self._misfits(param_group):
+                del param_group[name]
+                if self._engine.history.is_first_mention(f"old {name}"):
+                    log.logger.warning(
+                        f"{type(self).__name__} leaves out a group's {name}, the old optimizer's."
+                    )
+        super().add_param_group(param_group)
+
+    @classmethod
+    def _misfits(cls, settings: Mapping[str, Any]) -> set[str]:
+        """Return the settings whose number of values shows that they are another algorithm's."""
+        given = {name: settings[name] for name in ("betas", "eps") if settings.get(name) is not None}
+        lengths = {
+            name: len(value) if isinstance(value, (list, tuple)) else None for name, value in given.items()
+        }
+        return {name for name in given if lengths[name] != _LENGTHS[cls._algorithm.name == "CAME"][name]}
+
     @classmethod
     def _own_arguments(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return a config's arguments without the old optimizer's, which a take-over leaves in it."""
         if given.get("take_over") is not True:
             return dict(given)
-        old = given.keys() & _OLD_ARGUMENTS - inspect.signature(cls).parameters.keys()
-        for name, length in _LENGTHS.get(cls._algorithm.name, {}).items():
-            value = given.get(name)
-            if value is not None and length != (len(value) if isinstance(value, (list, tuple)) else None):
-                old.add(name)
-        if old:
+        parameters, misfits = inspect.signature(cls).parameters, cls._misfits(given)
+        # An AdamW's settings go on for the weights that Muon leaves to AdamW.
+        moved = {name: f"adamw_{name}" for name in given.keys() - misfits if f"adamw_{name}" in parameters}
+        if old := misfits | (given.keys() & _OLD_ARGUMENTS - parameters.keys() - moved.keys()):
             log.logger.warning(
                 f"{cls.__name__} takes over, and leaves out the old optimizer's {', '.join(sorted(old))}."
             )
-        return {name: value for name, value in given.items() if name not in old}
+        kept = {name: value for name, value in given.items() if name not in old and name not in moved}
+        return {new: given[name] for name, new in moved.items()} | kept
 
     def _converted(self, groups: Sequence[Group], saved: Any) -> Any:
         if not self._takes_over:

@@ -8,13 +8,14 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from mmopt_plugin.errors import LIST_BREAK, ConfigError, did_you_mean, opencv_cure, printable
+from mmopt_plugin.errors import LIST_BREAK, ConfigError, opencv_cure, printable
 from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.checkpoints.writing import NO_ROOM, no_room_message
 from mmopt_plugin.trainer.config.command_line import Unread
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.process.terminal import outliving_the_terminal
+from mmopt_plugin.version import __version__
 
 _TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
 
@@ -49,24 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def shipped_configs() -> Path:
-    """Return the folder of our configs: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
-def find_config(name: str) -> Path:
-    """Return the user's file of that name, or else the shipped one."""
-    root = shipped_configs()
-    for path in (Path(name).expanduser(), root / name.removeprefix("configs/")):
-        if path.is_file():
-            return path
-    shipped = [path.relative_to(root).as_posix() for path in root.glob("[!_]*/*.py")]
-    raise ConfigError(f"--cfg: {name} is neither a file nor a shipped config. {did_you_mean(name, shipped)}")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--version", action="version", version=f"mmopt_plugin {__version__}")
     parser.add_argument(
         "--cfg",
         required=True,

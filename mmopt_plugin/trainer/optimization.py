@@ -54,7 +54,7 @@ class Optimization:
         self.schedule(config.max_steps or 1)  # only to check it: counting an epoch would read the data
 
     def schedule(
-        self, total_steps: int, resumed_at: tuple[int, float] | None = None
+        self, total_steps: int, resumed_at: tuple[int, float, Any] | None = None
     ) -> Callable[[int], float]:
         arguments = self.config.lr_schedule_args or {}
         return lr_factor(

@@ -95,8 +95,8 @@ def _fit(
     state.base_digest = task.base_digest
     if checkpoint:
         state.restore(checkpoint)
-    # An earlier release's checkpoint has no lr_factor, and has begun no cool-down either.
-    resumed_at = (start.steps, meta.get("lr_factor", 1.0)) if checkpoint else None
+    share = _saved_lr_share(checkpoint, state.optim_wrapper.param_groups) if checkpoint else 0.0
+    resumed_at = (start.steps, share, meta.get("cool_down")) if checkpoint else None
     schedule = optimization.schedule(len(batches), resumed_at)
     scheduler = task.scheduler(config.flow_shift)
     runner = DiffusionRunner(state, batches, model, schedule, config_file, stop, custom_hooks, scheduler)
@@ -113,7 +113,7 @@ def _fit(
         runner.logger.info(line)
     if resume:
         _log_resume(runner.logger, resume_from, meta["settings"], run_settings(batches))
-        _warn_of_a_drop(runner.logger, meta.get("lr_factor", 0.0), schedule(start.steps))
+        _warn_of_a_drop(runner.logger, share, schedule(start.steps))
     _log_extent(runner.logger, batches)
     if schedule(len(batches)) < schedule(len(batches) + 1):
         runner.logger.warning("The run ends during the warm-up: see lr_schedule_args.num_warmup_steps.")
@@ -195,8 +195,17 @@ def _log_resume(logger: MMLogger, path: Path | None, saved: dict[str, str], curr
             logger.warning(describe_change(key, saved[key], value))
 
 
+def _saved_lr_share(checkpoint: dict[str, Any], groups: list[dict[str, Any]]) -> float:
+    """Return the share of its peak that a checkpoint's lr had. An older one tells only its last step's lr."""
+    if "lr_factor" in checkpoint["meta"]:
+        return checkpoint["meta"]["lr_factor"]
+    saved = checkpoint.get("optimizer", {}).get("param_groups", groups)
+    last, peak = (max(float(group["lr"]) for group in each) for each in (saved, groups))
+    return min(last / peak, 1.0) if peak else 1.0
+
+
 def _warn_of_a_drop(logger: MMLogger, before: float, now: float) -> None:
-    if now < 0.9 * before:
+    if now < 0.5 * before:
         logger.warning(
             f"The schedule drops the lr at once, from {before:.3g} of its peak to {now:.3g}. To cool down "
             "from here, set lr_schedule='warmup_stable_decay' and lr_schedule_args.decay_start='resume'."

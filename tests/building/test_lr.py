@@ -223,3 +223,12 @@ def test_a_cool_down_starts_at_any_checkpoint_and_goes_on_at_later_ones(args, ex
         more, saved = wsd_lrs(2, saved, **args)
         lrs += more
     assert lrs == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("start", ["resume", 15])
+def test_a_cool_down_takes_its_whole_length_from_a_lower_lr(start):
+    saved = wsd_lrs(15, decay_start=0, num_decay_steps=1, min_lr_ratio=0.2)[1]
+    del saved["cool_down"]  # as a cosine's checkpoint
+    lrs, saved = wsd_lrs(2, saved, decay_start=start, num_decay_steps=4)
+    lrs += wsd_lrs(3, saved, decay_start=start, num_decay_steps=4)[0]
+    assert lrs == pytest.approx([0.2, 0.15, 0.1, 0.05, 0])

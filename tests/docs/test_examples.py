@@ -1,5 +1,6 @@
 """The examples in the docs and under examples/ run, and do what the text says."""
 
+import ast
 import copy
 import doctest
 import inspect
@@ -36,7 +37,7 @@ def text_of(page):
 
 def links_of(page):
     found = re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text_of(page))
-    return [(page.parent / path if path else page, anchor) for path, anchor in found]
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
 
 
 def anchors_of(page):
@@ -70,19 +71,35 @@ def test_docstrings_name_every_argument_and_their_examples_run(public):
     assert attempted > 0 == failed
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_the_documented_signature_is_the_classes(name):
-    signatures = "".join(code for language, code in FENCED.findall(text_of("optimizers.md")) if not language)
-    (arguments,) = re.findall(rf"^{name}\((.*?)\)$", signatures, re.DOTALL | re.MULTILINE)
-    documented = inspect.signature(eval(f"lambda {' '.join(arguments.split())}: None")).parameters
-    actual = inspect.signature(CLASSES[name]).parameters
-    for argument in documented.values():
-        default = None if argument.name == "lr" and argument.default is argument.empty else argument.default
-        assert (argument.kind, default) == (actual[argument.name].kind, actual[argument.name].default)
-    assert list(documented) == list(actual)[: len(documented)]
-    assert [
-        other for other in actual.keys() - documented if f"`{other}`" not in text_of("optimizers.md")
-    ] == []
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: mmopt_plugin\.(\w+)$", text_of("reference.md"), re.MULTILINE)
+    assert sorted(listed) == sorted([*mmopt_plugin.__all__, "ZeroRedundancyOptimizer"])
+
+
+@pytest.mark.parametrize("name", ["muon", "came", "adamw", "lion", "dowg", "lars"])
+def test_each_familys_example_learns(name):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8)), torch.randn(64, 8)
+    exec(example(name), names := dict(model=model))
+    losses = []
+    for _ in range(20):
+        names["optimizer"].zero_grad()
+        losses.append((model(inputs) - inputs).square().mean())
+        losses[-1].backward()
+        names["optimizer"].step()
+    assert losses[-1] < losses[0]
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.findall(r"^## (.*)", text_of("../CHANGELOG.md"), re.MULTILINE)[0] == mmopt_plugin.__version__
+
+
+def test_no_message_names_a_file_that_a_wheel_lacks():
+    for path in (toy.ROOT / "mmopt_plugin").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+        texts = [str(n.value) for n in nodes if isinstance(n, ast.Constant) and id(n) not in docstrings]
+        assert not [text for text in texts if re.search(r"\b(docs|tools|examples)/\w", text)], path
 
 
 @pytest.mark.parametrize(("fine_tuning", "name"), [(True, "CautiousCAME"), (False, "CautiousMuon")])

@@ -25,10 +25,10 @@ def _no_trace_left(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def language_model(dtype=torch.bfloat16):
+def language_model(dtype=torch.bfloat16, layers=1):
     transformers = pytest.importorskip("transformers", minversion="5")
     torch.manual_seed(0)
-    sizes = dict(vocab_size=32, hidden_size=64, intermediate_size=512, num_hidden_layers=1)
+    sizes = dict(vocab_size=32, hidden_size=64, intermediate_size=512, num_hidden_layers=layers)
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
     return transformers.LlamaForCausalLM(config).to(dtype)
 
@@ -232,3 +232,14 @@ def test_a_second_fit_takes_over_from_hooks_that_remain(page):
             mmopt_plugin.step_in_backward(trainer.optimizers[0], max_grad_norm=None)
         fit(page, module, epochs=1, in_backward=True)
     toy.assert_same_weights(*modules)
+
+
+def test_muon_under_the_hugging_face_trainer_leaves_the_embeddings_to_adamw():
+    model = language_model(torch.float32, layers=2)
+    args = hugging_face(model).args
+    exec(example("hugging-face-muon"), names := dict(model=model, args=args, dataset=sentences()))
+    before = loss_of(model)
+    names["trainer"].train()
+    routes = names["trainer"].optimizer.optimizer.routing(model)
+    assert {name for name, route in routes.items() if route.matrices} == {n for n in routes if "_proj" in n}
+    assert loss_of(model) < before

@@ -238,3 +238,37 @@ def test_a_runner_switches_by_the_manuals_lines(constructor, has_rules, tmp_path
             [g[key] for g in stayed.record.groups[-1]]
         )
     toy.assert_same_weights(again.model, switched.model)
+
+
+@pytest.mark.parametrize("rules", [None, dict(norm_decay_mult=0, custom_keys={"head": dict(lr_mult=2)})])
+def test_a_runner_follows_muons_groups_into_and_out_of_a_take_over(rules, tmp_path):
+    def train(epoch, **optimizer):
+        wrapper = toy.wrapper(dict(lr=0.01, weight_decay=0.1, **optimizer), paramwise_cfg=rules)
+        start = dict(resume=True, load_from=str(tmp_path / f"{epoch - 1}/epoch_{epoch}.pth")) if epoch else {}
+        schedule, hooks = [dict(type="CosineAnnealingLR", by_epoch=False)], [dict(type="SafeResumeHook")]
+        settings = dict(optim_wrapper=wrapper, param_scheduler=schedule, hooks=hooks, epochs=4, **start)
+        runner = toy.train(toy.settings(tmp_path / str(epoch), **settings))
+        assert {state["step"] for state in runner.optim_wrapper.optimizer.state.values()} == {16}
+        return runner.record.lrs.amax(1), runner.record.lrs.amin(1)
+
+    expected = train(0, type="CautiousMuon")
+    changes = [dict(type="CautiousCAME", take_over=True), dict(type="CautiousMuon", take_over=True)]
+    for epoch, optimizer in enumerate([*changes, dict(type="CautiousMuon")], 1):
+        torch.testing.assert_close(train(epoch, **optimizer), tuple(lrs[4 * epoch :] for lrs in expected))
+
+
+def test_adamws_settings_go_on_beside_muon_also_under_one_cycle():
+    old = torch.optim.AdamW((params := weights()).parameters(), betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(old, LR, total_steps=10)
+    step_sizes(old, params, [0])
+    groups = [dict(params=params.parameters(), eps=(1e-30, 1e-16))]
+    new = ours.CautiousMuon(groups, betas=(0.9, 0.95), take_over=True)
+    resumed = torch.optim.lr_scheduler.OneCycleLR(new, LR, total_steps=10)
+    new.load_state_dict(old.state_dict())
+    resumed.load_state_dict(schedule.state_dict())
+    step_sizes(new, params, [1])
+    schedule.step(), resumed.step()
+    assert new.defaults["adamw_betas"] == (0.9, 0.95) and "eps" not in new.param_groups[0]
+    assert [new.param_groups[0][key] for key in ("lr", "betas")] == [
+        old.param_groups[0][k] for k in ("lr", "betas")
+    ]

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from mmopt_plugin.trainer.cli import find_config
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.tasks.fine_tuning import FineTuning
 
 RECIPES = {"pixart": "pixart/pixart_sigma_256px_came.py", "sana": "sana/sana_1600m_1024px_came8bit.py"}

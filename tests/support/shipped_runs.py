@@ -2,7 +2,8 @@
 
 import torch
 
-from mmopt_plugin.trainer.cli import main, shipped_configs
+from mmopt_plugin.trainer.cli import main
+from mmopt_plugin.trainer.config.shipped import shipped_configs
 from support.faults import mishap
 from support.training import arguments, checkpoint, fork, reference_path, train
 

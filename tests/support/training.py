@@ -14,8 +14,9 @@ from mmengine.registry import OPTIMIZERS
 from PIL import Image
 from safetensors.torch import load_file
 
-from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from support.mmengine_globals import isolation
 from support.processes import Process, train_py
 

@@ -19,9 +19,11 @@ from support.training import (
     train,
 )
 
-from mmopt_plugin.trainer.cli import find_config, main
+import mmopt_plugin
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import TrainConfig, parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 
 pytestmark = pytest.mark.usefixtures("no_cpu_kernels")
 
@@ -243,9 +245,8 @@ def test_the_manual_lists_every_key():
 
 
 def test_the_readmes_config_runs_by_its_command(tmp_path, monkeypatch):
-    _, script, *flags = example("readme-command").split()
+    script, (_, *flags) = "tools/train.py", example("readme-command").split()
     (tmp_path / flags[-1]).write_text(example("readme-config"))
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [script, *flags, "--cfg-options", "max_steps=1", "lr_schedule_args=None"])
     with few_samples(), pytest.raises(SystemExit, match="0"):
@@ -253,8 +254,8 @@ def test_the_readmes_config_runs_by_its_command(tmp_path, monkeypatch):
 
     result = summary(tmp_path / "work_dirs/my_config")
     assert (result["optimizer"], result["lr"]) == ("CautiousCAME", pytest.approx(3e-3 * (32 / 64) ** 0.5))
-    groups = torch.load(tmp_path / "work_dirs/my_config/iter_1.pth", weights_only=True)["optimizer"][
-        "param_groups"
-    ]
+    saved = torch.load(tmp_path / "work_dirs/my_config/iter_1.pth", weights_only=True)
+    assert result["mmopt_plugin_version"] == saved["mmopt_plugin_version"] == mmopt_plugin.__version__
+    groups = saved["optimizer"]["param_groups"]
     settings = {(group["lr"] / result["lr"], group["weight_decay"]) for group in groups}
     assert settings == {(1, 0.01), (1, 0), (0.5, 0.01)}

@@ -12,9 +12,10 @@ from support.recipes import LORA_RECIPES, quick
 from support.training import arguments, checkpoint, refusal, train, train_to_share
 
 from mmopt_plugin.errors import ConfigError
-from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.data.split import Split, in_order
 from mmopt_plugin.trainer.tasks.choice import build_task
 from mmopt_plugin.trainer.tasks.history import History

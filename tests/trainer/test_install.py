@@ -8,7 +8,10 @@ import sys
 import sysconfig
 
 import pytest
+from support.manual import example
 from support.training import DIGITS, ROOT, summary
+
+from mmopt_plugin import __version__
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +70,10 @@ def test_mmopt_train_runs_a_shipped_config(way, source, tmp_path):
         hint = run(*command, "digits/sana_came8bt.py", cwd=elsewhere, status=1)
         assert f"Did you mean {DIGITS!r}" in hint
         return
-    run(*command, DIGITS, cwd=elsewhere)
-    result = summary(elsewhere / "work_dirs/sana_came8bit")
+    assert target[0].name.startswith(f"mmopt_plugin-{__version__}-")
+    assert run(command[0], "--version", cwd=elsewhere) == f"mmopt_plugin {__version__}\n"
+    program, *flags = example("readme-command").split()
+    (elsewhere / flags[-1]).write_text(example("readme-config"))
+    run(venv / "bin" / os.path.basename(program), *flags, cwd=elsewhere)
+    result = summary(elsewhere / "work_dirs/my_config")
     assert result["backend"] != "reference" and result["sample_accuracy"] >= 0.85

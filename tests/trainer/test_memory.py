@@ -7,9 +7,10 @@ import torch
 from support.recipes import LORA_RECIPES, RECIPES
 from support.training import ROOT, arguments, refusal
 
-from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.update import autocast
 from mmopt_plugin.trainer.memory import Footprint
@@ -143,5 +144,7 @@ def test_bf16_is_not_advised_for_a_checkpoint_that_fails_in_it(tmp_path, capsys)
 def test_their_own_configs_are_recognised(name, text, project, tmp_path, capsys):
     (tmp_path / name).write_text(text)
     message = refusal(capsys, tmp_path, cfg=tmp_path / name)
-    assert f"{project}'s own train.py" in message and "docs/pixart-sana.md" in message
+    assert (
+        f"{project}'s own train.py" in message and "mmopt_plugin" in message and "optimizer.type" in message
+    )
     assert find_config(re.findall(r"--cfg (\S+)", message)[0]).exists()

@@ -19,9 +19,10 @@ from support.training import (
     train,
 )
 
-from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.models.objectives import DiffusionModel
 from mmopt_plugin.trainer.tasks.digits import Digits

@@ -34,9 +34,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import mmopt_plugin
-from mmopt_plugin.trainer.cli import find_config, main, shipped_configs
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import parse_config
+from mmopt_plugin.trainer.config.shipped import find_config, shipped_configs
 from mmopt_plugin.trainer.data.batches import Progress, UpdateBatches
 from mmopt_plugin.trainer.plots import CURVES, draw_losses
 from mmopt_plugin.trainer.tasks.digits import Digits

@@ -52,3 +52,11 @@ def test_a_cool_down_starts_at_the_checkpoint_and_resumes_exactly(tmp_path, caps
     torch.testing.assert_close(shares, torch.tensor([1, 0.8, 0.6, 0.4, 0.2]))
     train(fork(cooled, 6, tmp_path / "resumed"), options, "--resume")
     assert_same_run(cooled, tmp_path / "resumed", 9)
+
+
+def test_muons_merged_groups_are_taken_over(tmp_path):
+    cfg, options = "digits/sana_cautious_muon.py", {**SMALL, "optimizer.constructor": "ParamwiseConstructor"}
+    train(tmp_path, {**options, "max_steps": 2}, cfg=cfg)
+    options |= {"max_steps": 3, "optimizer.type": "CautiousCAME", "optimizer.take_over": True}
+    assert train(tmp_path, options, "--resume", cfg=cfg)["optimizer"] == "CautiousCAME"
+    assert {state["step"] for state in checkpoint(tmp_path, 3)["optimizer"]["state"].values()} == {3}

@@ -92,8 +92,8 @@ def _measure(name: str, shapes: list[Shape], hooked: bool, args: argparse.Namesp
         with Cost() as cost:
             backward(), finish()
     passes = [
-        _describe(*arguments, options["ROWS"], options["COLUMNS"])
-        for arguments, options in launches
+        _describe(table, work, options["ROWS"], options["COLUMNS"])
+        for (table, work), options in launches
         if "FUNCTION" in options and re.match("_(measure|update|descend)", options["FUNCTION"].__name__)
     ]
     wide = sum(each.weights for each in passes if each.programs >= _PROGRAMS_TO_FILL_A_CARD)

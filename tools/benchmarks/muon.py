@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import math
 import pkgutil
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -78,10 +79,15 @@ def _step_of(optimizer: Any, precision: Any) -> timing.Step:
     return step
 
 
+def torchs_operations(shapes: Iterable[Sequence[int]]) -> int:
+    """Count those of torch's Muon on these matrices: five steps of whole products."""
+    return sum(20 * r * r * c + 10 * r**3 for r, c in map(sorted, shapes))
+
+
 def beside_the_model(args: argparse.Namespace) -> None:
     """Newton-Schulz's operations on each GPU under DDP, as a share of the model's, and the bytes it sends."""
-    from mmopt_plugin.trainer.cli import shipped_configs
     from mmopt_plugin.trainer.config.config_file import read_config
+    from mmopt_plugin.trainer.config.shipped import shipped_configs
     from mmopt_plugin.trainer.models.transformers import build_transformer, predict
 
     shared = (f"shared by {count}" for count in args.gpus)
@@ -99,13 +105,14 @@ def beside_the_model(args: argparse.Namespace) -> None:
             text = torch.empty(batch, tokens, settings["caption_channels"])
             noisy = torch.empty(batch, settings["in_channels"], side, side)
             predict(model, noisy, torch.empty(batch), text, torch.empty(batch, tokens))
-        own = (
-            4 * counter.get_total_flops()
-        )  # backward takes twice the forward, and checkpointing repeats that
+        # Backward takes twice the forward, and checkpointing repeats the forward.
+        own = 4 * counter.get_total_flops()
         ours = CautiousMuon(model)
         shapes = [sorted(shape) for route in ours.routing().values() for shape in route.matrices]
-        whole = sum(20 * r * r * c + 10 * r**3 for r, c in shapes)  # five steps of whole products
-        counts = [whole, *(newton_schulz_operations(ours, _CARD, count) for count in (1, *args.gpus))]
+        counts = [
+            torchs_operations(shapes),
+            *(newton_schulz_operations(ours, _CARD, count) for count in (1, *args.gpus)),
+        ]
         results = 2 * sum(map(math.prod, shapes))  # bytes of bf16
         amounts = results / most, results - results / most, newton_schulz_bytes(ours, _CARD, most)
         shares = (f"{count / own:.1%}" for count in counts)

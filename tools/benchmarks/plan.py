@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from mmopt_plugin.optimizers.report import backends, state_bytes
-from mmopt_plugin.trainer.cli import find_config
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import TrainConfig, parse_config
+from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.loop.update import Updater
 from mmopt_plugin.trainer.memory import Footprint, describe_memory

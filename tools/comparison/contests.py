@@ -12,7 +12,7 @@ from tools.comparison.fashion import FashionDiffusion
 from tools.comparison.pretrained import DigitClassification, FineTuning, MaskedWords
 from tools.comparison.runs import BATCH_SIZE, Outcome, Run, RunFolder
 from tools.comparison.tasks import SourceCode, Task
-from tools.comparison.tuning import best_of, search_decay, search_length, search_lr
+from tools.comparison.tuning import LENGTH_RATIO, best_of, search_decay, search_length, search_lr
 
 TUNING_SEED, REPORTED_SEEDS = 0, (1, 2)
 _BERT, _VIT = "google/bert_uncased_L-2_H-128_A-2", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -29,10 +29,10 @@ class Contest:
     first_lr: float  # of AdamW's search
     entrants: tuple[str, ...]  # beside AdamW
     batch_size: int = BATCH_SIZE
-    recipe: str | None = (
-        None  # the entrant that this model's users run: a second yardstick, with tuned decays
-    )
+    # The entrant that this model's users run. It is a second yardstick, and all decays are then tuned.
+    recipe: str | None = None
     seeds: tuple[int, ...] = REPORTED_SEEDS
+    is_plotted: bool = False
 
     @property
     def from_scratch(self) -> bool:
@@ -40,8 +40,8 @@ class Contest:
 
 
 CONTESTS = {
-    "sana": Contest(FashionDiffusion(SANA), 400, 1.6e-2, _BOTH, 64, "Sana-CAME"),
-    "pixart": Contest(FashionDiffusion(PIXART), 400, 1.6e-2, _BOTH, 64, "PixArt-CAME"),
+    "sana": Contest(FashionDiffusion(SANA), 400, 1.6e-2, _BOTH, 64, "Sana-CAME", is_plotted=True),
+    "pixart": Contest(FashionDiffusion(PIXART), 400, 1.6e-2, _BOTH, 64, "PixArt-CAME", is_plotted=True),
     "sana-256": Contest(FashionDiffusion(SANA), 200, 1.6e-2, _MUON, 256, "Sana-CAME", seeds=(1,)),
     "pixart-256": Contest(FashionDiffusion(PIXART), 200, 1.6e-2, _MUON, 256, "PixArt-CAME", seeds=(1,)),
     "language": Contest(SourceCode(), 360, 2e-3, _LANGUAGE),
@@ -94,7 +94,9 @@ def hold(contest: Contest, folder: RunFolder, entrants: Iterable[str]) -> dict[s
 
     def lengths(name: str, seed: int) -> dict[int, float]:
         if name in yardsticks:
-            return {contest.steps: at_best(name, seed).loss}
+            shares = (1 / LENGTH_RATIO**power for power in ((2, 1, 0) if contest.is_plotted else (0,)))
+            lengths = (round(contest.steps * share) for share in shares)
+            return {steps: at_best(name, seed, steps).loss for steps in lengths}
         # Runs of one seed share their first weights and their batches, so each seed has its own targets.
         targets = [at_best(yardstick, seed).loss for yardstick in yardsticks]
         return search_length(lambda steps: at_best(name, seed, steps).loss, contest.steps, targets)

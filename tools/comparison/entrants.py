@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tools.benchmarks.muon import Fp32ForBf16
+from mmopt_plugin.optimizers.report import newton_schulz_operations
+from tools.benchmarks.muon import Fp32ForBf16, torchs_operations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +93,12 @@ class Stepper:
                 optimizer.step()
         for weight, twin in self._copies.items():
             weight.copy_(twin.view_as(weight))
+
+    def operations(self) -> int:
+        """Count those of a step's Newton-Schulz, as a GPU would take it."""
+        if isinstance(optimizer := self.optimizers[0], torch.optim.Muon):
+            return torchs_operations(tuple(weight.shape) for weight in optimizer.param_groups[0]["params"])
+        return newton_schulz_operations(optimizer, torch.device("meta"))
 
     def bytes_per_parameter(self) -> float:
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]

@@ -6,38 +6,26 @@ import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
 
-from mmopt_plugin.trainer.plots import running_mean
 from tools.comparison.contests import Result
 
 
 def save_curves(tasks: Mapping[str, Mapping[str, Result]], file: Path) -> None:
-    figure = Figure(figsize=(4.2 * len(tasks), 7), layout="constrained")
-    colours: dict[str, str] = {}
-    lines = {}
-    columns = figure.subplots(2, len(tasks), squeeze=False).T
-    for (title, results), (curves, finals) in zip(tasks.items(), columns, strict=True):
-        yardstick = next(iter(results.values()))
-        for name, result in results.items():
-            label = "AdamW" if result is yardstick else "the recipe's CAME" if result.is_yardstick else name
-            colour = "k" if result is yardstick else f"C{len(colours) - 1}"
-            colour = colours.setdefault(label, colour)
-            if finished := [outcome.curve for outcome in result.outcomes if outcome.curve]:
-                smooth = running_mean(np.mean(finished, axis=0).tolist(), result.best.steps // 12 + 1)
-                # The first steps' losses would flatten the rest.
-                steps = range(len(smooth) // 5, len(smooth))
-                (lines[label],) = curves.plot(steps, smooth[steps.start :], color=colour)
-            shared = sorted(set.intersection(*map(set, result.lengths)))
-            means = [statistics.fmean(losses[length] for losses in result.lengths) for length in shared]
-            finals.plot(shared, means, "o-", color=colour)
-            if result.is_yardstick:
-                finals.axhline(means[0], color=colour, linestyle=":")
-        curves.set(title=title, xlabel="step", ylabel="training loss, running mean")
-        finals.set(xlabel="steps of the whole run", ylabel="held-out loss at its end")
-    figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(file, dpi=90)
+    """Plot each whole run's last held-out loss against all its operations, as means over the seeds."""
+    figure = Figure(figsize=(4.5 * len(tasks), 3.6), layout="constrained")
+    for axes, (title, results) in zip(
+        figure.subplots(1, len(tasks), squeeze=False)[0], tasks.items(), strict=True
+    ):
+        for number, (name, result) in enumerate(results.items()):
+            label = "AdamW" if not number else "the recipe's CAME" if result.is_yardstick else name
+            steps = sorted(set.intersection(*map(set, result.lengths)))
+            means = [statistics.fmean(losses[length] for losses in result.lengths) for length in steps]
+            operations = [length * result.outcomes[0].operations / 1e12 for length in steps]
+            axes.plot(operations, means, "o-", color=("k", "C7", "C0", "C1")[number % 4], label=label)
+        axes.set(title=title, xlabel="TFLOP of the whole run, Newton-Schulz included", ylabel="held-out loss")
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=100)
 
 
 def save_samples(tasks: Mapping[str, Mapping[str, Result]], file: Path) -> None:

@@ -14,7 +14,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mmopt_plugin.openmmlab.checkpoints.writing import atomic_write
-from mmopt_plugin.optimizers.report import newton_schulz_operations
 from tools.comparison.entrants import ENTRANTS, Stepper
 from tools.comparison.pretrained import FineTuning
 from tools.comparison.tasks import Task
@@ -45,7 +44,7 @@ class Outcome:
     furthest_move: float = math.nan  # of any one weight, as a multiple of the lr
     bytes_per_parameter: float = math.nan
     curve: Sequence[float] = ()  # of the training loss
-    operations: float = math.nan  # of a step's products, in the model and in our Newton-Schulz
+    operations: float = math.nan  # of a step's products, in the model and in Newton-Schulz
     samples: Sequence[Sequence[int]] = ()
     seconds: float = math.nan  # of processor time
 
@@ -66,9 +65,10 @@ def train(task: Task, batch_size: int, run: Run) -> Outcome:
     stepper = Stepper(ENTRANTS[run.entrant], run.lr, model, getattr(torch, run.dtype), run.decay)
     curve, counter = [], FlopCounterMode(display=False)
     for step in range(run.steps):
+        # Backward takes twice the forward. torch's own count of it ignores a convolution's groups.
         with contextlib.nullcontext() if step else counter:
             loss = task.loss(model, task.training_batch(batch_size, random))
-            loss.backward()
+        loss.backward()
         if not torch.nn.utils.clip_grad_norm_(list(first), 1.0, foreach=True).isfinite():
             return Outcome()
         stepper.step(run.lr * lr_share(step, run.steps))
@@ -86,8 +86,7 @@ def train(task: Task, batch_size: int, run: Run) -> Outcome:
         furthest / (run.lr or 1),
         stepper.bytes_per_parameter(),
         curve,
-        counter.get_total_flops()
-        + sum(newton_schulz_operations(each, torch.device("meta")) for each in stepper.optimizers),
+        3 * counter.get_total_flops() + stepper.operations(),
         () if sheet is None else sheet.tolist(),
         time.process_time() - began,
     )

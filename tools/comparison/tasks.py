@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from mmopt_plugin.trainer.cli import shipped_configs
 from mmopt_plugin.trainer.config.config_file import read_config
+from mmopt_plugin.trainer.config.shipped import shipped_configs
 from mmopt_plugin.trainer.data.batches import Batch
 from mmopt_plugin.trainer.models.objectives import DiffusionModel, FlowMatching
 from mmopt_plugin.trainer.models.transformers import build_transformer

@@ -42,6 +42,9 @@ class ResumedSettingsHook(Hook):
         if self._has_begun or not (runner._resume and wrappers):
             return
         _check_groups(states_in(checkpoint), wrappers)
+        for name, state in states_in(checkpoint).items():  # as when a take-over merges the groups into one
+            if wrappers[name].base_param_settings is None:
+                state.pop("base_param_settings", None)
         # Where the user has changed nothing, any difference is the work of a hook, and stays.
         edits = _edits(checkpoint.get("meta", {}).get("cfg"), runner.cfg)
         self._keys = {*_COMMON, *edits["optim_wrapper"]} if "optim_wrapper" in edits else set()

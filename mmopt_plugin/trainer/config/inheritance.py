@@ -28,6 +28,7 @@ from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.log import warn
 from mmopt_plugin.trainer.config import limits
 from mmopt_plugin.trainer.config.keys import lift_train_section
+from mmopt_plugin.trainer.config.shipped import PREFIX, find_config
 from mmopt_plugin.trainer.config.syntax import parse_json, parse_yaml
 from mmopt_plugin.trainer.config.text_encoding import read_text
 
@@ -71,6 +72,7 @@ def _merged(filename: str, heirs: tuple[str, ...], texts: list[str]) -> dict[str
         bases = Config._get_base_files(copy) if is_python else own.pop("_base_", [])
         inherited = ConfigDict()
         for base in bases if isinstance(bases, list) else [bases]:
+            base = str(find_config(base, "_base_")) if str(base).startswith(PREFIX) else base
             path, scope = Config._get_cfg_path(base, os.path.abspath(filename))
             settings = _merged(os.path.abspath(path), (*heirs, real_path), texts)
             if twice := inherited.keys() & settings.keys():

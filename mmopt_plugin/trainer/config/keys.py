@@ -48,6 +48,10 @@ _HARMLESS = (
     "tracker_project_name",
 )
 # For each project: the names of its datasets, and our nearest recipe.
+_THEIR_STEPS = {
+    "PixArt": "add custom_imports=dict(imports=['mmopt_plugin']) to its config, and set optimizer.type",
+    "Sana": "import its build_optimizer from mmopt_plugin, and set optimizer.type",
+}
 _THEIR_TRAINERS = {
     "PixArt": (r"InternalData\w*|SAM|DreamBooth", "pixart/pixart_sigma_1024px_lora.py"),
     "Sana": (r"Sana\w*Dataset\w*", "sana/sana_1600m_1024px_lora.py"),
@@ -193,8 +197,8 @@ def _refuse_their_configs(given: Mapping[str, Any]) -> None:
         if signs[project] or re.fullmatch(dataset, str(data.get("type"))):
             raise ConfigError(
                 f"This is a config for {project}'s own train.py, whose models and datasets this trainer does "
-                "not have. To use our optimizers in that script, see docs/pixart-sana.md. To fine-tune a "
-                f"diffusers pipeline here, start from --cfg {recipe} and docs/fine-tuning.md."
+                f"not have. To use our optimizers in that script, {_THEIR_STEPS[project]}. To fine-tune a "
+                f"diffusers pipeline here, start from --cfg {recipe} --cfg-options data.root=FOLDER."
             )
 
 
@@ -203,7 +207,7 @@ def _report_unknown(keys: list[str], valid: Collection[str]) -> None:
     for key in keys:
         if key not in _HARMLESS:
             near = difflib.get_close_matches(key.lower(), valid, 1, 0.75)
-            hint = f"Did you mean {near[0]!r}?" if near else "docs/training.md lists this trainer's keys."
+            hint = f"Did you mean {near[0]!r}?" if near else f"Valid: {', '.join(sorted(valid))}."
             raise ConfigError(f"Unknown key {key!r}. {hint} If it is your own, name it '_{key}'.")
     if keys:
         warn(f"This trainer ignores these keys: {', '.join(keys)}.")

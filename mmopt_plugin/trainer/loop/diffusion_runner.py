@@ -177,6 +177,7 @@ class DiffusionRunner(Runner):
             "iter": steps,
             "samples": progress.samples,
             "lr_factor": self.lr_factor(steps),
+            "cool_down": list(getattr(self.lr_factor, "keywords", {}).get("cool_down", ())),
             "buckets": progress.buckets,
             "settings": run_settings(self.batches),
             "split": self.batches.examples.split.as_record(),

@@ -30,7 +30,7 @@ def place(transformer: Transformer, *, use_fsdp: bool) -> None:
 def shard(model: nn.Module) -> None:
     """Give each process its rows of the weights, with FSDP2."""
     if not dist.is_initialized():
-        raise ConfigError("use_fsdp needs torchrun: torchrun --nproc-per-node N tools/train.py --cfg ...")
+        raise ConfigError("use_fsdp needs torchrun: torchrun --nproc-per-node N --no-python mmopt-train ...")
     if torch.__version__ < "2.6":
         raise ConfigError(f"use_fsdp needs torch 2.6 or later, and this is {torch.__version__}.")
     shard_model(model)

@@ -113,7 +113,7 @@ def refuse_variants(names: Iterable[str], source: str) -> None:
     if causes:
         raise ConfigError(
             f"{source} is a model with {' and '.join(causes)}. The diffusers classes that train here lack "
-            "that, so no pipeline fits it. Train it with its own code: see docs/pixart-sana.md."
+            "that, so no pipeline fits it. Train it with its own code, whose optimizer may be mmopt_plugin's."
         )
 
 

@@ -10,10 +10,11 @@ from support.training import DIGITS, arguments, refusal
 from mmopt_plugin import log
 from mmopt_plugin.building.hosts import is_installed
 from mmopt_plugin.errors import ConfigError, listing
-from mmopt_plugin.trainer.cli import find_config, main
+from mmopt_plugin.trainer.cli import main
 from mmopt_plugin.trainer.config.command_line import Unread
 from mmopt_plugin.trainer.config.config_file import read_config
 from mmopt_plugin.trainer.config.settings import text_type_of
+from mmopt_plugin.trainer.config.shipped import find_config
 
 needs_the_trainer = pytest.mark.skipif(is_installed("mmcv"), reason="the trainer needs mmcv 2")
 
