@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -38,11 +39,15 @@ def shard_model(model: _Model, optimizer: Optimizer | None = None) -> _Model:
         )
     names = {weight: name for name, weight in model.named_parameters()}
     mesh = dist.init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", (dist.get_world_size(),))
-    for module in [*_blocks(model), model]:
+    blocks: list[Any] = list(_blocks(model))
+    for module in [*blocks, model]:
         replaced = [weight for weight in module.parameters() if not is_dtensor(weight)]
         fully_shard(module, mesh=mesh)
         for weight in replaced:  # they are whole and on the card now, where any reference would keep them
             weight.data = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+    # Under reentrant checkpoints, as in PixArt, FSDP2 would prefetch finished blocks, and keep them whole.
+    for earlier, later in itertools.pairwise(blocks):
+        later.set_modules_to_backward_prefetch([earlier])
     if type(model).__call__ is not nn.Module.__call__:  # Sana's calls forward itself, and so skips all hooks
         register_fsdp_forward_method(model, "forward")
     for buffer in model.buffers():  # as DDP does, since each process may have drawn its own

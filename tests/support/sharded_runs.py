@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from mmopt_plugin import build_optimizer, step_in_backward
+from mmopt_plugin import build_optimizer, shard_model, step_in_backward
 from mmopt_plugin.optimizers import report
 from support.optimizer_cases import (
     BY_NAME,
@@ -329,4 +329,26 @@ def most_gradient_buffers_under_hsdp():
         optimizer.step()
         ends.append([param.full_tensor() for param in model.parameters()])
     torch.testing.assert_close(*ends, rtol=0, atol=0)
+    return most
+
+
+def most_whole_blocks_under_reentrant_checkpoints():
+    blocks = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(10))
+    model, whole_ones, most = torch.nn.Module(), [], 0
+
+    def note(block, _):
+        nonlocal most
+        whole_ones.append(block.weight)
+        most = max(most, len({id(each) for each in whole_ones if each.untyped_storage().nbytes()}))
+
+    def forward(hidden):
+        for block in blocks:
+            hidden = torch.utils.checkpoint.checkpoint(block, hidden, use_reentrant=True)
+        return hidden
+
+    model.blocks, model.forward = blocks, forward
+    shard_model(model)
+    for block in blocks:
+        block.register_forward_pre_hook(note)
+    model(torch.ones(1, 8, requires_grad=True)).sum().backward()
     return most

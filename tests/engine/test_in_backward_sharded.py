@@ -76,8 +76,9 @@ def test_an_offloaded_gradient_is_awaited(card):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="needs FSDP2")
-def test_hsdp_frees_the_gradients_in_backward():
+def test_hsdp_frees_its_gradients_and_reentrant_checkpoints_their_blocks():
     from support import sharded_runs
 
     with Ranks(2) as ranks:
         assert max(ranks.run(sharded_runs.most_gradient_buffers_under_hsdp)) <= 3
+        assert max(ranks.run(sharded_runs.most_whole_blocks_under_reentrant_checkpoints)) <= 3
