@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,11 +28,11 @@ _STEPS: Steps = (
     (3.7815, -2.8146, 0.5436),
     (2.8251, -1.9382, 0.3849),
 )
-# The steps in a run of the Gram form. Their product magnifies its own rounding, which in bf16 can make a
-# nearly rank-one matrix diverge after only two.
-_RUN_LENGTHS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 1}
+# The steps at which the Gram form's runs begin. A run's product magnifies its own rounding. In bf16, only the
+# last two steps are gentle enough: after the first two, a nearly rank-one matrix would diverge.
+_RUN_STARTS = {torch.float32: (0,), torch.float16: (0, 2), torch.bfloat16: (0, 1, 2)}
 # The least rows in a strip of a symmetric product. A GPU needs large products to stay busy.
-_CPU_STRIP, _GPU_STRIP = 128, 1024
+_CPU_STRIP, _GPU_STRIP = 192, 1024
 ADAMW_RMS = 0.2  # of a typical step of AdamW's, in units of its lr
 
 
@@ -113,8 +113,8 @@ class NewtonSchulz(NamedTuple):
     def _runs(self, rows: int, columns: int, device: torch.device) -> list[Steps]:
         if self.torch_steps:
             return [(TORCH_COEFFICIENTS,)] * self.torch_steps
-        length = _RUN_LENGTHS[product_dtype(device)] if _is_oblong(rows, columns) else 1
-        return [_STEPS[start : start + length] for start in range(0, len(_STEPS), length)]
+        starts = _RUN_STARTS[product_dtype(device)] if _is_oblong(rows, columns) else range(len(_STEPS))
+        return [_STEPS[start:end] for start, end in itertools.pairwise([*starts, len(_STEPS)])]
 
 
 def _is_oblong(rows: int, columns: int) -> bool:
@@ -148,15 +148,23 @@ def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -
 
     Each strip of rows is computed up to the diagonal, and mirrored from there.
     """
-    result = left.new_empty(len(left), left.shape[1], left.shape[1])
-    for start, end in _strips(left.shape[1], left.device):
-        strip, factors = result[:, start:end, :end], (left[:, start:end], right[:, :, :end])
-        if beta:
-            torch.baddbmm(left[:, start:end, :end], *factors, beta=beta, alpha=alpha, out=strip)
-        else:
-            torch.bmm(*factors, out=strip)
-        if start:
-            result[:, :start, start:end] = strip[:, :, :start].mT
+    result, strips = (
+        left.new_empty(len(left), left.shape[1], left.shape[1]),
+        _strips(left.shape[1], left.device),
+    )
+    # On a CPU, the batched products would copy every strip, where the plain ones take it in place.
+    is_batched = left.device.type != "cpu" or len(strips) == 1
+    multiply: Any = torch.bmm if is_batched else torch.mm
+    add: Any = torch.baddbmm if is_batched else torch.addmm
+    for a, b, out in [(left, right, result)] if is_batched else zip(left, right, result, strict=True):
+        for start, end in strips:
+            strip, factors = out[..., start:end, :end], (a[..., start:end, :], b[..., :end])
+            if beta:
+                add(a[..., start:end, :end], *factors, beta=beta, alpha=alpha, out=strip)
+            else:
+                multiply(*factors, out=strip)
+            if start:
+                out[..., :start, start:end] = strip[..., :start].mT
     return result
 
 

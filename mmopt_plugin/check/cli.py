@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import itertools
 import logging
@@ -10,7 +11,7 @@ import math
 import platform
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -56,6 +57,18 @@ class _Report:
             line(row)
 
 
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Silence the logger, whose lines are for whoever trains, and would break up the tables."""
+    level = log.logger.level
+    log.logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.logger.setLevel(level)
+
+
+@_without_advice()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
@@ -106,8 +119,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _time(out: _Report, names: Sequence[str], dtype: str, device: str, deadline: float) -> None:
-    level = log.logger.level
-    log.logger.setLevel(logging.ERROR)  # its advice is for whoever trains, and would break up the tables
     try:
         if _MUON in names:  # it is no pass over memory, so it has other weights and its own peers
             shapes = speed.muon_shapes(device)
@@ -120,8 +131,6 @@ def _time(out: _Report, names: Sequence[str], dtype: str, device: str, deadline:
             out.table(title, speed.COLUMNS, speed.rows(others, shapes, _DTYPES[dtype], device, deadline))
     except Exception as error:  # such as a card that another program has filled; the verdict must still come
         out.say(f"\nThe timing stopped early. {type(error).__name__}: {error}")
-    finally:
-        log.logger.setLevel(level)
 
 
 def _versions() -> str:

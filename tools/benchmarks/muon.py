@@ -24,9 +24,9 @@ from tools.model_shapes import shapes_of
 _TORCH = "torch's Muon"
 PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     _TORCH: ("torch.optim.Muon", {}),
-    "dion's Muon": ("dion.Muon", {}),
+    "dion's Muon": ("dion:Muon", {}),
     "Emerging-Optimizers' Muon, five cubic steps": (
-        "emerging_optimizers.orthogonalized_optimizers.Muon",
+        "emerging_optimizers.orthogonalized_optimizers:Muon",
         dict(coefficient_type="cubic5"),
     ),
 }
