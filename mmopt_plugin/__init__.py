@@ -15,8 +15,9 @@ from mmopt_plugin.openmmlab.constructors import MyOptimizerConstructor, Paramwis
 from mmopt_plugin.optimizers import OPTIMIZERS as _OPTIMIZERS
 from mmopt_plugin.optimizers.catalogue import *  # noqa: F403
 from mmopt_plugin.optimizers.in_backward import step_in_backward
-from mmopt_plugin.version import __version__ as __version__
+from mmopt_plugin.version import VERSION as _VERSION
 
+__version__ = _VERSION
 __all__ = [
     "ConfigError",
     "MyOptimizerConstructor",

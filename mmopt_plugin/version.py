@@ -1,3 +1,3 @@
 """Private. The one place that states the release."""
 
-__version__ = "0.2.0"
+VERSION = "0.2.0"

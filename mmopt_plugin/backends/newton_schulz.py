@@ -113,7 +113,9 @@ class NewtonSchulz(NamedTuple):
     def _runs(self, rows: int, columns: int, device: torch.device) -> list[Steps]:
         if self.torch_steps:
             return [(TORCH_COEFFICIENTS,)] * self.torch_steps
-        starts = _RUN_STARTS[product_dtype(device)] if _is_oblong(rows, columns) else range(len(_STEPS))
+        dtype = product_dtype(device)
+        is_coarse = dtype == torch.bfloat16 and min(rows, columns) < _CPU_STRIP  # few roundings to cancel out
+        starts = _RUN_STARTS[dtype] if _is_oblong(rows, columns) and not is_coarse else range(len(_STEPS))
         return [_STEPS[start:end] for start, end in itertools.pairwise([*starts, len(_STEPS)])]
 
 

@@ -19,7 +19,7 @@ import torch
 from mmopt_plugin import log
 from mmopt_plugin.check import agreement, speed, timing
 from mmopt_plugin.optimizers import OPTIMIZERS
-from mmopt_plugin.version import __version__
+from mmopt_plugin.version import VERSION
 
 _MUON = "CautiousMuon"
 _MAIN_CLASSES = ("CautiousCAME", _MUON, "AdamW8bit", "CAME8BitWrapper", "AdamW", "Lion")
@@ -141,7 +141,7 @@ def _versions() -> str:
         return next(found, "not installed")
 
     versions = {
-        "mmopt_plugin": __version__,
+        "mmopt_plugin": VERSION,
         "Python": platform.python_version(),
         "torch": torch.__version__,
         "CUDA": torch.version.cuda,
@@ -155,7 +155,7 @@ def _versions() -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m mmopt_plugin")
-    parser.add_argument("--version", action="version", version=f"mmopt_plugin {__version__}")
+    parser.add_argument("--version", action="version", version=f"mmopt_plugin {VERSION}")
     summary = "Show each optimizer's back end, check it against the reference, and time the main ones."
     check = parser.add_subparsers(dest="command", required=True).add_parser(
         "check", help=summary, description=f"{summary} The exit status is 1 if a class disagrees or fails."

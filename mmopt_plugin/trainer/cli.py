@@ -9,13 +9,13 @@ import re
 import sys
 from collections.abc import Sequence
 
+import mmopt_plugin
 from mmopt_plugin.errors import LIST_BREAK, ConfigError, opencv_cure, printable
 from mmopt_plugin.openmmlab import host_log
 from mmopt_plugin.openmmlab.checkpoints.writing import NO_ROOM, no_room_message
 from mmopt_plugin.trainer.config.command_line import Unread
 from mmopt_plugin.trainer.config.shipped import find_config
 from mmopt_plugin.trainer.process.terminal import outliving_the_terminal
-from mmopt_plugin.version import __version__
 
 _TRAIN_EXTRA = ("diffusers", "mmcv", "sklearn", "tensorboard", "transformers")
 
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--version", action="version", version=f"mmopt_plugin {__version__}")
+    parser.add_argument("--version", action="version", version=f"mmopt_plugin {mmopt_plugin.__version__}")
     parser.add_argument(
         "--cfg",
         required=True,

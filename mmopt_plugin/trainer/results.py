@@ -10,13 +10,13 @@ from typing import Any
 from mmengine.logging import MMLogger
 from torch import Tensor
 
+import mmopt_plugin
 from mmopt_plugin.errors import printable
 from mmopt_plugin.trainer.export import export_weights, write_json
 from mmopt_plugin.trainer.loop.checkpoints import list_checkpoints, read_checkpoint
 from mmopt_plugin.trainer.plots import draw_losses, draw_samples
 from mmopt_plugin.trainer.previews import skipped_without_room
 from mmopt_plugin.trainer.tasks.task import Task
-from mmopt_plugin.version import __version__
 
 NO_SAMPLES = "There is no room on the GPU or the host to draw samples.png. The other results are written."
 
@@ -35,7 +35,7 @@ def write_results(
     curves = checkpoint.get("curves", {})
     draw_losses(checkpoint["losses"].tolist(), window, work_dir / "loss.png", held_out, curves)
     summary = {
-        "mmopt_plugin_version": __version__,
+        "mmopt_plugin_version": mmopt_plugin.__version__,
         "steps": checkpoint["meta"]["iter"],
         "skipped_steps": checkpoint["skipped_steps"],
         "first_loss": losses[0],

@@ -1,6 +1,7 @@
 """``build_optimizer``: any optimizer, from values as people write them."""
 
 import copy
+import inspect
 import logging
 import pickle
 
@@ -27,7 +28,7 @@ def settings_of(optimizer):
 def test_each_of_ours_from_its_own_defaults_written_as_text(name):
     model = nn.Linear(2, 2, bias=False)
     direct = getattr(mmopt_plugin, name)([dict(params=model.parameters(), name="weight")], lr=1e-4)
-    arguments = direct.__init__.__code__.co_varnames
+    arguments = inspect.signature(type(direct)).parameters
     as_text = {key: str(value) for key, value in direct.defaults.items() if key in arguments}
     built = build_optimizer(model, dict(type=f"mmopt_plugin.{name}", **as_text))
     assert type(built) is type(direct)

@@ -102,7 +102,7 @@ def test_fsdp2_holds_under_2_bytes_on_each_of_two_processes(ranks, tmp_path):
 
 def test_pixarts_lines_switch_a_config_that_inherits_cames_settings(theirs, tmp_path):
     (tmp_path / "base.py").write_text(f"optimizer = {RECIPE}")
-    (tmp_path / "edited.py").write_text(f"_base_ = ['./base.py']\n{example('pixart-muon')}")
+    (tmp_path / "edited.py").write_text("_base_ = ['./base.py']\n" + example("pixart-muon"))
     optimizer = build_as_pixart(model := their_scripts.Network(), tmp_path / "edited.py")
     optimizer.load_state_dict(torch.load(theirs, weights_only=True)["optimizer"])
     assert "momentum_buffer" in optimizer.state[model.blocks[0][0].weight]

@@ -118,7 +118,7 @@ def test_singular_values_down_to_a_five_hundredth_come_near_1():
 
 
 @pytest.mark.parametrize("products", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (4, 64), (64, 4), (16, 64), (40, 40)])
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (4, 64), (64, 4), (16, 64), (40, 40), (192, 300)])
 def test_no_nearly_rank_one_matrix_makes_the_iteration_diverge(rows, columns, products, monkeypatch):
     """In bf16, two steps of the Gram form send some of these thin matrices to a hundred times their size."""
     monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: products)

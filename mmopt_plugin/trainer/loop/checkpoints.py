@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import mmopt_plugin
 from mmopt_plugin.errors import ConfigError
 from mmopt_plugin.openmmlab.checkpoints.safe_load import load_checkpoint
 from mmopt_plugin.openmmlab.checkpoints.safe_save import saving
 from mmopt_plugin.trainer.process.checkpoint_files import checkpoints_of
-from mmopt_plugin.version import __version__
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]  # docs/checkpoints.md lists the keys
@@ -30,7 +30,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, *, keep: int | None) ->
     earlier = [old for old in list_checkpoints(path.parent) if old.match("iter_*")]
     with saving(path, outdated=earlier[keep - 1 :] if keep else []) as partial, partial.open("wb") as file:
         torch.save(
-            {"format_version": FORMAT_VERSION, "mmopt_plugin_version": __version__, **checkpoint}, file
+            {
+                "format_version": FORMAT_VERSION,
+                "mmopt_plugin_version": mmopt_plugin.__version__,
+                **checkpoint,
+            },
+            file,
         )
 
 
