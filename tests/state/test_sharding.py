@@ -113,8 +113,8 @@ def test_collectives_are_few_and_small(case, ranks):
     )
     assert len(few) == len(many) == {"CAME": 2, "Muon": 5}.get(case.algorithm, 1)
     if case.algorithm == "Muon":  # each matrix goes to one rank and back
-        assert ["alltoall" in operator for operator, _ in few[2:4]] == [True, True]
-        del few[2:4]
+        assert ["alltoall" in operator for operator, _ in few[1:3]] == [True, True]
+        del few[1:3]
     assert all("allreduce" in operator and size < 200 * 100 / 10 for operator, size in few)
 
 

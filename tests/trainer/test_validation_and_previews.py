@@ -56,7 +56,8 @@ def test_watching_changes_no_bit_of_the_training(pipelines, photos, tmp_path, ca
     average = (
         PIPELINES["sana"].from_pretrained(pipelines["sana"]).transformer.from_pretrained(run / "transformer")
     )
-    loss = (average(noisy, batch.text, timesteps).sample - target).square().mean()
+    caption = batch.text[:, : batch.text_mask[0].sum()]  # without its padding
+    loss = (average(noisy, caption, timesteps).sample - target).square().mean()
     assert losses["5"] == pytest.approx(loss.item(), rel=1e-5)
 
 
