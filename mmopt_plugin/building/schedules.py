@@ -74,7 +74,7 @@ def _cool_down(args: dict[str, Any], total_steps: int, per_update: int, final: f
     start, length = args.get("decay_start"), args.get("num_decay_steps")
     if length is not None:
         length = as_int("lr_schedule_args.num_decay_steps", length, minimum=1) * per_update
-    if start == "resume":
+    if start in ("resume", -1):  # Sana's loader takes only whole numbers here
         return _CoolDown(None, total_steps, length, final)
     if start is None:
         start = total_steps - (length or math.ceil(_COOL_DOWN_SHARE * total_steps))
@@ -154,8 +154,8 @@ def build_lr_scheduler(
 
     ``"warmup_stable_decay"`` stays at the lr, and then falls linearly to ``min_lr_ratio`` times it. That
     cool-down takes ``num_decay_steps`` updates, and begins at the update ``decay_start``, or with
-    ``decay_start="resume"`` at the checkpoint that is loaded. Without the one or the other it ends with the
-    run, and without both it takes the last tenth.
+    ``decay_start="resume"`` or -1 at the checkpoint that is loaded. Without the one or the other it ends
+    with the run, and without both it takes the last tenth.
 
     ``N`` is ``len(train_dataloader) * config.num_epochs``, corrected to the number of times that the
     scheduler is stepped: once for every ``config.gradient_accumulation_steps`` batches, and under accelerate

@@ -225,7 +225,7 @@ def test_a_cool_down_starts_at_any_checkpoint_and_goes_on_at_later_ones(args, ex
     assert lrs == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("start", ["resume", 15])
+@pytest.mark.parametrize("start", ["resume", -1, 15])
 def test_a_cool_down_takes_its_whole_length_from_a_lower_lr(start):
     saved = wsd_lrs(15, decay_start=0, num_decay_steps=1, min_lr_ratio=0.2)[1]
     del saved["cool_down"]  # as a cosine's checkpoint
