@@ -216,9 +216,8 @@ def convert(algorithm: Algorithm, groups: Sequence[Group], saved: Any) -> tuple[
             state["step"] = state["step"] or _UNKNOWN_AGE
             own = algorithm.for_weight(param, group, {}, role_of(group, position))
             before = _step_size(source, state, was)
-            state = _translated(
-                source, target, state, was, own, rule := algorithm.rule(tuple(param.shape), own, {})
-            )
+            rule = algorithm.rule(tuple(param.shape), own, {})
+            state = _translated(source, target, state, was, own, rule)
             if 0 < (after := _step_size(target, state, own)) < math.inf and 0 < before < math.inf:
                 ratios[param.dim() > 1].append((before / after, param.numel()))
             states[indices[position]] = {
@@ -248,9 +247,8 @@ def _as_it_was(source: _Translator, old: Group, state_keys: set[str]) -> dict[st
     settings = loading.settings_of(*source[:2], readable, state_keys)
     for key in ("use_muon", "split"):  # each weight's state tells, also where a host has merged the groups
         settings.pop(key, None)
-    modes = {
-        mode: True for mode in source.algorithm.modes if has_mode(old, mode)
-    }  # as a step_limit, that is 1
+    # A label has only a mode's name. As a step_limit, True counts as 1.
+    modes = {mode: True for mode in source.algorithm.modes if has_mode(old, mode)}
     return {
         **source.defaults,
         **settings,

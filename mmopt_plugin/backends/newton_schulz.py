@@ -150,10 +150,8 @@ def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -
 
     Each strip of rows is computed up to the diagonal, and mirrored from there.
     """
-    result, strips = (
-        left.new_empty(len(left), left.shape[1], left.shape[1]),
-        _strips(left.shape[1], left.device),
-    )
+    count, side, _ = left.shape
+    result, strips = left.new_empty(count, side, side), _strips(side, left.device)
     # On a CPU, the batched products would copy every strip, where the plain ones take it in place.
     is_batched = left.device.type != "cpu" or len(strips) == 1
     multiply: Any = torch.bmm if is_batched else torch.mm

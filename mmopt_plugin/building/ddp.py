@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mmopt_plugin.engine.replicas import known_ddps
+from mmopt_plugin.engine.replicas import averaging_ddps, known_ddps
 from mmopt_plugin.errors import ConfigError
 
 _watched = WeakIdKeyDictionary()  # the weights that were frozen when an optimizer was built, as its keys
@@ -27,20 +27,15 @@ _watched = WeakIdKeyDictionary()  # the weights that were frozen when an optimiz
 def watch(weights: list[nn.Parameter]) -> None:
     """Have each DDP that holds these weights, now or later, follow the changes of their ``requires_grad``."""
     _watched.update(dict.fromkeys(weights))
-    for ddp in _wrapping():
+    for ddp in averaging_ddps():
         _attach(ddp, ddp.module)
 
 
 def update_now() -> None:
     """Bring each DDP up to date, so that a refusal comes before any training."""
-    for ddp in _wrapping():
+    for ddp in averaging_ddps():
         if hook := _watch_of(ddp):
             hook(ddp)
-
-
-def _wrapping() -> list[Any]:
-    """Return the DDPs that average gradients. Some subclasses only hold other DDPs."""
-    return [ddp for ddp in known_ddps if hasattr(ddp, "reducer")]
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:

@@ -74,7 +74,7 @@ def muon_rows(shapes: Shapes, device: str) -> Iterator[tuple[str, ...]]:
     times = timing.interleave({name: each.step for name, each in optimizers.items()}, _MUON_REPEATS, device)
     for name, own in list(times.items())[1:]:
         ratios = (_ratio(own, times.get(peer)) for peer in (_TORCH_MUON, _ADAMW))
-        yield name, f"{1e3 * statistics.median(own):.1f}", *ratios
+        yield name, _milliseconds(own), *ratios
 
 
 def rows(
@@ -84,7 +84,7 @@ def rows(
     reference = timing.make_weights(shapes, torch.float32, device)
     adamw = torch.optim.AdamW(reference, lr=1e-6, fused=True)
     times = timing.interleave({_ADAMW: adamw.step}, _REPEATS, device)[_ADAMW]
-    yield _ADAMW, "torch", f"{1e3 * statistics.median(times):.1f}", "1.00", "", "8.00", "", ""
+    yield _ADAMW, "torch", _milliseconds(times), "1.00", "", _state_size(adamw, shapes), "", ""
     builders: dict[str, Any] = {name: OPTIMIZERS[name] for name in names}
     try:
         from came_pytorch import CAME
@@ -115,13 +115,10 @@ def _measure(
     params = timing.make_weights(shapes, dtype, device)
     optimizer, grads = build(params, lr=1e-6), [param.grad for param in params]
     plain = timing.interleave({_ADAMW: adamw, "own": optimizer.step}, _REPEATS, device)
-    timed = ", ".join(report.backends(optimizer)), f"{1e3 * statistics.median(plain['own']):.1f}"
-    timed_plain, state = (
-        (*timed, _ratio(plain["own"], plain[_ADAMW])),
-        (report.state_bytes(optimizer) or 0) / count,
-    )
+    backends, state = ", ".join(report.backends(optimizer)), _state_size(optimizer, shapes)
+    timed_plain = backends, _milliseconds(plain["own"]), _ratio(plain["own"], plain[_ADAMW])
     if not isinstance(optimizer, FusedOptimizer):
-        return *timed_plain, "", f"{state:.2f}", "", ""
+        return *timed_plain, "", state, "", ""
 
     def peak() -> str:
         """Measure weights, state, gradients and temporaries. The gradients' originals are no part of it."""
@@ -139,7 +136,15 @@ def _measure(
     backward = timing.backward_pass(params, grads)
     steps = {_ADAMW: adamw, "own": lambda: (backward(), optimizer.step())}
     hooked = timing.interleave(steps, _REPEATS, device)
-    return *timed_plain, _ratio(hooked["own"], hooked[_ADAMW]), f"{state:.2f}", plain_peak, peak()
+    return *timed_plain, _ratio(hooked["own"], hooked[_ADAMW]), state, plain_peak, peak()
+
+
+def _state_size(optimizer: torch.optim.Optimizer, shapes: Shapes) -> str:
+    return f"{(report.state_bytes(optimizer) or 0) / sum(map(math.prod, shapes)):.2f}"
+
+
+def _milliseconds(times: Sequence[float]) -> str:
+    return f"{1e3 * statistics.median(times):.1f}"
 
 
 def _ratio(times: Sequence[float], baseline: Sequence[float] | None) -> str:

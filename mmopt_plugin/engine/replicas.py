@@ -40,6 +40,11 @@ def note_ddps(model: nn.Module) -> None:
     known_ddps.update(module for module in model.modules() if isinstance(module, DistributedDataParallel))
 
 
+def averaging_ddps() -> list[Any]:
+    """Return the DDPs that average gradients. Some subclasses only hold other DDPs."""
+    return [ddp for ddp in known_ddps if hasattr(ddp, "reducer")]
+
+
 @dataclass(frozen=True, eq=False)
 class Sharing:
     """The processes that share the work, and the weights of which they hold equal copies."""
@@ -155,13 +160,10 @@ class Replicas:
 def _copies_under_ddp(weights: set[Tensor]) -> tuple[Any, dict[Tensor, str]]:
     """Return the group of the DDPs that average any of these weights, and the names of all that they do."""
     by_group: dict[Any, dict[Tensor, str]] = defaultdict(dict)
-    for ddp in known_ddps:
-        if hasattr(ddp, "reducer"):  # some subclasses only hold other DDPs
-            named = {
-                p: name for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
-            }
-            if not weights.isdisjoint(named):
-                by_group[ddp.process_group].update(named)
+    for ddp in averaging_ddps():
+        named = {p: name for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+        if not weights.isdisjoint(named):
+            by_group[ddp.process_group].update(named)
     return max(by_group.items(), key=lambda item: (item[0].size(), item[0].group_name), default=(None, {}))
 
 

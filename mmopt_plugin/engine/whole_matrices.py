@@ -176,9 +176,7 @@ class ShardedRound(Round):
     """A round of weights whose rows are spread over the ranks of ``group``."""
 
     def _lay_out(self, infos: Sequence[ParamInfo], owned: list[list[int]]) -> tuple[list[slice], list[int]]:
-        self._mesh_device = infos[
-            0
-        ].shard.mesh.device_type  # another than the weights', if they are offloaded
+        self._mesh_device = infos[0].shard.mesh.device_type  # not the weights', if they are offloaded
         # What this rank receives is each rank's rows of its own weights.
         own = list(zip(owned[self._rank], self._stacks[self._rank].spans, strict=True))
         self._places = [

@@ -86,17 +86,16 @@ class TakesOver(FusedOptimizer):
                 f"{type(self).__name__} takes over from {take_over.source_of(saved)}. To keep the size of "
                 f"the steps, it multiplies its own by {scale:g}, so the saved lr of {lr:.3g} amounts to an "
                 f"lr of {lr * scale:.3g}. The decay in each step stays as it was."
-                + advice
-                * (scale > _LARGE_SCALE)
+                + (advice if scale > _LARGE_SCALE else "")
             )
         return converted
 
     def _advice_on(self, error: ValueError, saved: Any) -> str:
-        if isinstance(error, loading.AnotherAlgorithm) and (source := take_over.source_of(saved)):
+        if not isinstance(error, loading.AnotherAlgorithm):
+            return ""
+        if source := take_over.source_of(saved):
             return f" To continue that {source}'s run with this optimizer, set take_over=True."
-        return " take_over=True continues a CAME, an AdamW or a Muon." * (
-            self._takes_over and isinstance(error, loading.AnotherAlgorithm)
-        )
+        return " take_over=True continues a CAME, an AdamW or a Muon." if self._takes_over else ""
 
 
 def accepts_old_arguments(init: _Init) -> _Init:

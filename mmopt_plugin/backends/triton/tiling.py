@@ -18,9 +18,8 @@ FULL_WIDTH = THREADS * VECTOR  # from here on, each column of a chunk lies in on
 _TILE_ELEMENTS = 1 << 14
 # A matrix's tile leaves two rows of partial sums, so it has more rows than those elements would need.
 _MATRIX_TILE_ROWS, _MATRIX_TILE_ELEMENTS = 16, 1 << 16
-_THIN_DEPTH = (
-    8  # in chunks, or twice that if they are unaligned. A thin tensor has few to hide their latency.
-)
+# In chunks, or twice that if they are unaligned. A thin tensor has few to hide their latency.
+_THIN_DEPTH = 8
 
 
 class ChunkShape(NamedTuple):

@@ -47,11 +47,11 @@ _HARMLESS = (
     "save_model_epochs",
     "tracker_project_name",
 )
-# For each project: the names of its datasets, and our nearest recipe.
 _THEIR_STEPS = {
     "PixArt": "add custom_imports=dict(imports=['mmopt_plugin']) to its config, and set optimizer.type",
     "Sana": "import its build_optimizer from mmopt_plugin, and set optimizer.type",
 }
+# For each project: the names of its datasets, and our nearest recipe.
 _THEIR_TRAINERS = {
     "PixArt": (r"InternalData\w*|SAM|DreamBooth", "pixart/pixart_sigma_1024px_lora.py"),
     "Sana": (r"Sana\w*Dataset\w*", "sana/sana_1600m_1024px_lora.py"),
